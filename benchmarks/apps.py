@@ -1,0 +1,101 @@
+"""The app that the benchmarks share, bare and under each way of instrumenting it.
+
+Import this before prometheus-client: the peers need its multi-process variable set first.
+"""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = tempfile.mkdtemp(prefix="peer-metrics-")
+    atexit.register(shutil.rmtree, os.environ["PROMETHEUS_MULTIPROC_DIR"], ignore_errors=True)
+
+from asgi_correlation_id import CorrelationIdMiddleware
+from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from prometheus_client import CollectorRegistry, Histogram
+from prometheus_fastapi_instrumentator import Instrumentator
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette_exporter import PrometheusMiddleware
+
+from stepwatch import instrument, timed_step
+
+PATH = "/v1/models/resnet:predict"
+STEPS = ("preprocess", "predict", "postprocess")
+
+
+def plain_step(name):
+    async def step(data):
+        return data
+
+    return step
+
+
+def our_step(name):
+    return timed_step(name)(plain_step(name))
+
+
+def peer_step(name):
+    """Time a step as KServe does. prometheus-client's decorator cannot time a coroutine."""
+    labels = ["model_name", "model_version", "hostname"]
+    histogram = Histogram(f"request_{name}_seconds", name, labels, registry=CollectorRegistry())
+
+    async def step(data):
+        with histogram.labels("resnet", "default", "host").time():
+            return data
+
+    return step
+
+
+def build(make_step=plain_step):
+    """Return a Starlette app whose one route reads the body and runs three async steps."""
+    preprocess, predict, postprocess = map(make_step, STEPS)
+
+    async def infer(request):
+        return Response(await postprocess(await predict(await preprocess(await request.body()))))
+
+    return Starlette(routes=[Route("/v1/models/{name}:predict", infer, methods=["POST"])])
+
+
+def stepwatch(**options):
+    return instrument(build(our_step), **options)
+
+
+def instrumentator(make_step=plain_step):
+    app = build(make_step)
+    Instrumentator(registry=CollectorRegistry()).instrument(app)
+    return app
+
+
+def peer_stack(make_step=peer_step):
+    """What does Stepwatch's job today: request metrics, request ids and three step timers."""
+    app = instrumentator(make_step)
+    app.add_middleware(CorrelationIdMiddleware)
+    return app
+
+
+def starlette_exporter():
+    app = build()
+    app.add_middleware(PrometheusMiddleware)
+    return app
+
+
+def opentelemetry_middleware():
+    meters = MeterProvider(metric_readers=[InMemoryMetricReader()])
+    return OpenTelemetryMiddleware(build(), tracer_provider=TracerProvider(), meter_provider=meters)
+
+
+CONTENDERS = {
+    "bare": build,
+    "Stepwatch": stepwatch,
+    "peer stack": peer_stack,
+    "prometheus-fastapi-instrumentator": instrumentator,
+    "starlette-exporter": starlette_exporter,
+    "OpenTelemetry ASGI middleware": opentelemetry_middleware,
+}

@@ -1,0 +1,1 @@
+"""Measures requests, steps and waits. Knows no exporter."""

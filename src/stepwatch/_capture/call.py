@@ -1,0 +1,358 @@
+"""The drafts of records: a request, and a run of a step, while they are being measured.
+
+A request's cost is close to the number of bytecodes that it runs. So fields have their usual values
+as class attributes, and whatever departs from the usual says so by setting `Call.unusual`.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Set
+from contextvars import ContextVar, Token
+from dataclasses import dataclass
+from typing import Any
+
+from .._core.labels import NO_MODEL, UNKNOWN
+from .._core.pipeline import Pipeline
+from .._core.records import Labels, Outcome, RequestRecord, StepRecord
+from .._core.schema import Model
+from .._store import Values, in_forked_child
+
+MAX_HELD = 256
+NONE: Set[str] = frozenset()
+
+current: "ContextVar[Call | Run | None]" = ContextVar("stepwatch", default=None)
+"""The innermost step that is running, or else the request or batch."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """What a decorator or a block was given."""
+
+    name: str
+    model: Model | None = None
+    sync: Callable[[], object] | None = None
+
+
+class Run:
+    """One run of a step. `runs.begin` fills it in: an `__init__` would add a call to each step."""
+
+    step: Step
+    name: str
+    call: "Call"
+    args: tuple[Any, ...] | None  # None once it has ended
+    token: Token[Any]
+    began: float  # moved forward by each pause
+    duration: float
+
+    quick = NONE
+    paused = 0.0
+    parents: tuple[str, ...] = ()
+    error_type: str | None = None
+    labels: Labels | None = None  # None in a usual request: the request's
+    batch: "tuple[Call, ...]" = ()
+    shared = False
+    span: Any = None
+
+    @property
+    def start(self) -> float:
+        return self.began - self.paused
+
+    def end(self) -> None:
+        call = self.call
+        self.duration = call.clock() - self.began
+        self.args = None
+        try:
+            current.reset(self.token)
+        except ValueError:
+            pass  # The garbage collector is closing a coroutine, in some other context.
+        call.take(self)
+
+    def fail(self, error: BaseException) -> None:
+        if name := error_type(error):
+            self.error_type = self.call.pipeline.labeler.errors.admit(name)
+            self.call.unusual = True
+        self.end()
+
+    def freeze(self) -> StepRecord:
+        call = self.call
+        return StepRecord(
+            name=self.name,
+            duration=self.duration,
+            labels=self.labels or call.labels,
+            start=self.start - call.began if call.request_id else None,
+            parents=self.parents,
+            error_type=self.error_type,
+            request_id=call.request_id,
+            trace_id=call.trace_id,
+            batch=tuple(member.request_id or "" for member in self.batch) if self.batch else (),
+            shared=self.shared,
+        )
+
+
+class Call:
+    """One request.
+
+    Steps end on any thread, and append to `held` without a lock. Whoever removes runs from it holds
+    the store's lock, so each run is recorded once: with the request, or alone if it has no `room`.
+    """
+
+    # The record's fields:
+    labels: Labels
+    outcome: Outcome
+    duration: float
+    steps: list[Run]
+    inference = False
+    method = ""
+    route = ""
+    status: int | None = None
+    body_read = 0.0
+    before_steps: float | None = None
+    queue: float | None = None
+    first_chunk: float | None = None
+    tokens: int | None = None
+    time_per_token: float | None = None
+    trace_id: str | None = None
+
+    model: Model | None = None  # from the app
+    claimed: Model | None = None  # by the client
+    step_model: Model | None = None
+    extra: Values | None = None  # the per-request labels
+    room = MAX_HELD
+    unusual = False
+    done = False  # recorded; a background task may still run
+    closed = False  # the app has returned, so what still runs is no longer its work
+    rare: "Rare | None" = None
+    span: Any = None
+
+    def __init__(self, pipeline: Pipeline, request_id: str | None) -> None:
+        self.pipeline = pipeline
+        self.request_id = request_id
+        self.held: list[Run] = []
+        self.quick = pipeline.quick  # names of steps that can begin with no further check
+        self.clock = clock = pipeline.clock
+        self.began = clock()
+
+    def members(self) -> "tuple[Call, ...]":
+        """Return the requests that work done here is for."""
+        return (self,) if self.request_id and not self.closed else ()
+
+    def extras(self) -> "Rare":
+        with self.pipeline.store.lock:
+            self.rare = self.rare or Rare()
+        self.unusual = True
+        return self.rare
+
+    def work_began(self, now: float) -> None:
+        """Note a step or a wait."""
+        if self.before_steps is None:
+            self.before_steps = now - self.began - self.body_read
+            self.inference = True
+
+    def known_model(self) -> Model:
+        labeler = self.pipeline.labeler
+        model = self.model or labeler.model
+        if not model and self.claimed:
+            model = labeler.from_client(self.claimed, accepted=200 <= (self.status or 0) < 300)
+        return model or self.step_model or UNKNOWN
+
+    def labels_now(self, model: Model | None = None) -> Labels:
+        labeler = self.pipeline.labeler
+        return labeler.labels(model or self.known_model(), self.extra or labeler.unset)
+
+    def labels_of(self, run: Run) -> Labels:
+        if run.batch:
+            return batch_labels(run.batch, run.step.model)
+        return self.labels_now(run.step.model)
+
+    def take(self, run: Run) -> None:
+        """Take a run that has ended."""
+        held = self.held
+        held.append(run)
+        if len(held) > self.room:
+            self.pipeline.protect(self._spill)
+
+    def _spill(self) -> None:
+        with self.pipeline.store.lock:
+            runs = self.held[self.room :]
+            del self.held[self.room : self.room + len(runs)]
+            if self.room:
+                self.extras().add_unlisted(runs)
+        for run in runs:
+            if not run.shared:
+                run.labels = self.labels_of(run)
+                self.pipeline.emit_step(run)
+
+    def arrive(self) -> None:
+        """Count the request as in flight."""
+        pipeline = self.pipeline
+        if not pipeline.started:
+            pipeline.start()
+        lock = pipeline.store.lock
+        lock.acquire()  # Half the cost of `with`.
+        try:
+            self.in_flight = cells = pipeline.in_flight[pipeline.fixed]
+            cells[0] += 1.0
+        finally:
+            lock.release()
+
+    def finish(self) -> None:
+        """Record the request, once the caller has set `outcome`."""
+        pipeline = self.pipeline
+        self.duration = self.clock() - self.began
+        lock = pipeline.store.lock
+        lock.acquire()
+        try:
+            self.in_flight[0] -= 1.0
+            self.done = True
+            self.room = 0
+            self.steps = steps = self.held[:]
+            del self.held[: len(steps)]
+        finally:
+            lock.release()
+
+        usual = pipeline.labeler.usual.get(self.claimed)
+        if usual is None or self.unusual or not self.inference:
+            self._settle()
+        else:
+            self.labels = usual
+        if pipeline.tracer is not None:
+            pipeline.guard(pipeline.tracer.request_ended, self)
+        pipeline.emit_request(self)
+        steps.clear()  # They point back here, and a cycle would wait for the garbage collector.
+
+    def _settle(self) -> None:
+        labeler = self.pipeline.labeler
+        if not self.inference:
+            self.labels = labeler.labels(NO_MODEL, labeler.unset)
+            return
+        self.labels = labels = self.labels_now()
+        if not self.unusual:
+            labeler.remember(self.claimed, labels)
+            return
+        for run in self.steps:
+            run.labels = self.labels_of(run) if run.step.model or run.batch else labels
+        if self.rare:
+            self.rare.settle(self)
+
+    def close(self) -> None:
+        self.closed = True
+        self.quick = NONE
+
+    def freeze(self) -> RequestRecord:
+        self.trace_id = self.trace_id or _current_trace_id()
+        runs = sorted(self.steps, key=lambda run: (run.start, len(run.parents)))
+        ends = [run.began + run.duration for run in runs]
+        if self.rare and self.rare.unlisted:
+            ends.append(self.rare.unlisted_end)
+        return RequestRecord(
+            request_id=self.request_id or "",
+            time=time.time() - self.duration,
+            duration=self.duration,
+            labels=self.labels,
+            outcome=self.outcome,
+            inference=self.inference,
+            method=self.method,
+            route=self.route,
+            status=self.status,
+            steps=tuple([run.freeze() for run in runs]),
+            step_totals=Labels(self.totals(runs)),  # type: ignore[arg-type]  # a read-only dict
+            steps_span=max(ends) - runs[0].start if runs else None,
+            body_read=self.body_read,
+            before_steps=self.before_steps,
+            queue=self.queue,
+            first_chunk=self.first_chunk,
+            tokens=self.tokens,
+            time_per_token=self.time_per_token,
+            trace_id=self.trace_id,
+        )
+
+    def totals(self, runs: list[Run]) -> dict[str, float]:
+        """Return the time by step name of these runs, and of those that had no room."""
+        totals: dict[str, float] = {}
+        for run in runs:
+            totals[run.name] = totals.get(run.name, 0.0) + run.duration
+        for name, seconds in list(self.rare.unlisted.items()) if self.rare else ():
+            totals[name] = totals.get(name, 0.0) + seconds
+        return totals
+
+
+class Rare:
+    """The state that most requests never need, so that they do not pay for it."""
+
+    def __init__(self) -> None:
+        self.failed = False
+        self.unlisted: dict[str, float] = {}
+        self.unlisted_end = 0.0
+        self.waits: set[Any] = set()
+        self.batches: list[tuple[tuple[Call, ...], int]] = []  # requests, size
+        # (time, count so far), at the first and the latest report
+        self.first_tokens: tuple[float, int] | None = None
+        self.last_tokens: tuple[float, int] | None = None
+        self.last_chunk = 0.0
+
+    def add_unlisted(self, runs: list[Run]) -> None:
+        for run in runs:
+            self.unlisted[run.name] = self.unlisted.get(run.name, 0.0) + run.duration
+            self.unlisted_end = max(self.unlisted_end, run.began + run.duration)
+
+    def settle(self, call: Call) -> None:
+        """Fill in the record's fields, as the request ends."""
+        if self.failed:
+            call.outcome = "error"
+        for wait in list(self.waits):
+            wait.end(call.began + call.duration)
+        while self.batches:
+            members, size = self.batches.pop()
+            call.pipeline.emit_batch(batch_labels(members), size)
+        if self.first_tokens and self.last_tokens:
+            (start, early), (end, call.tokens) = self.first_tokens, self.last_tokens
+            if early == call.tokens and call.first_chunk is not None:
+                # One report gave the total, so only the chunks tell when the tokens came.
+                start, early, end = call.began + call.first_chunk, 1, self.last_chunk
+            if call.tokens > early and end > start:
+                call.time_per_token = (end - start) / (call.tokens - early)
+
+
+def batch_labels(members: tuple[Call, ...], model: Model | None = None) -> Labels:
+    """Return the labels that a batch's requests have in common."""
+    labeler = members[0].pipeline.labeler
+    models = {model or member.known_model() for member in members}
+    extras = [each.extra or labeler.unset for each in members if each.pipeline.labeler is labeler]
+    columns = [set(column) for column in zip(*extras, strict=True)]
+    return labeler.labels(
+        models.pop() if len(models) == 1 else UNKNOWN,
+        tuple(column.pop() if len(column) == 1 else "" for column in columns),
+    )
+
+
+def current_call() -> Call | None:
+    frame = current.get()
+    return frame.call if isinstance(frame, Run) else frame
+
+
+def error_type(error: BaseException) -> str | None:
+    """Return the name of what was raised, or None for a cancellation or a closed generator."""
+    failures = (Exception, SystemExit, KeyboardInterrupt)
+    if isinstance(error, BaseExceptionGroup) and error.subgroup(failures):
+        return type(error).__name__
+    return type(error).__name__ if isinstance(error, failures) else None
+
+
+def _current_trace_id() -> str | None:
+    # The app's own tracing, if it has any. Nothing is imported for it.
+    if get_span := getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None):
+        context = get_span().get_span_context()
+        if context.is_valid:
+            return f"{context.trace_id:032x}"
+    return None
+
+
+def _leave_request_to_parent() -> None:
+    """A child forked in mid-request, such as a pool's worker, would hold its steps for ever."""
+    if (call := current_call()) and call is not call.pipeline.idle:
+        call.done = True
+        call.close()
+        current.set(call.pipeline.idle)
+
+
+in_forked_child(_leave_request_to_parent)

@@ -1,0 +1,202 @@
+"""`timed_step` and `step`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from types import CoroutineType
+from typing import Any, TypeVar, overload
+
+from .._core.schema import checked_model, label_value
+from .call import Run, Step, current
+from .generators import pause, resume, timed_async_generator, timed_generator
+from .runs import BLOCK, UNTIMED, begin, sync_in_thread
+
+_F = TypeVar("_F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
+_Sync = Callable[[], object] | None
+
+
+@overload
+def timed_step(name: _F, /) -> _F: ...
+@overload
+def timed_step(
+    name: str | None = None,
+    *,
+    model_name: str | None = None,
+    model_version: str | int | None = None,
+    sync: _Sync = None,
+) -> Callable[[_F], _F]: ...
+def timed_step(
+    name: Any = None,
+    *,
+    model_name: str | None = None,
+    model_version: str | int | None = None,
+    sync: _Sync = None,
+) -> Any:
+    """Time each call of a function or method, of any kind, as a step.
+
+    A generator gives one sample, without the time that its consumer takes.
+
+    Args:
+        name: The step's name. The function's own by default.
+        model_name: The model that this step belongs to, whatever the request's.
+        model_version: That model's version.
+        sync: Called before the clock stops, unless the step raised, to wait for a device. In an
+            async step it runs in a thread.
+    """
+    if name is not None and not isinstance(name, str):
+        return timed_step(model_name=model_name, model_version=model_version, sync=sync)(name)
+
+    def decorate(function: Any) -> Any:
+        if isinstance(function, classmethod | staticmethod):
+            return type(function)(decorate(function.__func__))
+        if inspect.isclass(function) or not callable(function):
+            raise TypeError(
+                f"timed_step times functions and methods, not {function!r}. For a class, use "
+                "instrument_handler(); on a property, put @timed_step below @property."
+            )
+        chosen = getattr(function, "__name__", None) if name is None else name
+        return timed(function, make_step(chosen, model_name, model_version, sync))
+
+    return decorate
+
+
+def make_step(name: object, model_name: object, model_version: object, sync: _Sync) -> Step:
+    if not isinstance(name, str) or not name:
+        raise ValueError(f'A step needs a name, as in @timed_step("predict"), not {name!r}.')
+    if sync is not None and (not callable(sync) or inspect.iscoroutinefunction(sync)):
+        raise TypeError(
+            f"sync must be a plain function, such as torch.cuda.synchronize, not {sync!r}."
+        )
+    return Step(label_value(name), checked_model(model_name, model_version), sync)
+
+
+def timed(function: Callable[..., Any], step: Step) -> Callable[..., Any]:
+    """Return a plain function of the same kind, which pickles wherever `function` did."""
+    if inspect.isasyncgenfunction(function):
+        wrapper = timed_async_generator(function, step)
+    elif inspect.isgeneratorfunction(function):
+        wrapper = timed_generator(function, step)
+    elif inspect.iscoroutinefunction(function):
+        wrapper = _timed_coroutine(function, step)
+    else:
+        wrapper = _timed_function(function, step)
+    functools.update_wrapper(wrapper, function, updated=())
+    if inspect.isroutine(function):
+        vars(wrapper).update(getattr(function, "__dict__", {}), __wrapped__=function)
+    vars(wrapper)["_stepwatch"] = step, function
+    return wrapper
+
+
+def _timed_function(function: Callable[..., Any], step: Step) -> Callable[..., Any]:
+    # cloudpickle copies a wrapper's globals, so wrappers must not name the ContextVar.
+    sync = step.sync
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        run = begin(step, args)
+        try:
+            result = function(*args, **kwargs)
+            if type(result) is CoroutineType:
+                return _awaited(result, run, sync)
+            if sync is not None:
+                sync()
+        except BaseException as error:
+            run.fail(error)
+            raise
+        run.end()
+        return result
+
+    return wrapper
+
+
+def _timed_coroutine(function: Callable[..., Any], step: Step) -> Callable[..., Any]:
+    sync = step.sync
+
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        run = begin(step, args)
+        try:
+            result = await function(*args, **kwargs)
+            if sync is not None:
+                await sync_in_thread(sync)
+        except BaseException as error:
+            run.fail(error)
+            raise
+        run.end()
+        return result
+
+    return wrapper
+
+
+def _awaited(
+    coroutine: Coroutine[Any, Any, Any], run: Run, sync: _Sync
+) -> Coroutine[Any, Any, Any]:
+    """Carry a plain function's run on into the coroutine that it returned."""
+    paused = pause(run)
+
+    async def rest() -> Any:
+        resume(run, paused)
+        try:
+            result = await coroutine
+            if sync is not None:
+                await sync_in_thread(sync)
+        except BaseException as error:
+            run.fail(error)
+            raise
+        run.end()
+        return result
+
+    return rest()
+
+
+class step:
+    """Time a block as a step: `with step("tokenize"):`, in sync or async code.
+
+    Takes the arguments of `timed_step`. With `sync`, use `async with` in async code, so that the
+    wait runs in a thread.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        model_name: str | None = None,
+        model_version: str | int | None = None,
+        sync: _Sync = None,
+    ) -> None:
+        self._step = make_step(name, model_name, model_version, sync)
+        self._open: list[Run] = []
+
+    def __enter__(self) -> None:
+        self._open.append(begin(self._step, BLOCK))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._ending(error):
+            if error is None and self._step.sync:
+                self._step.sync()
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._ending(error):
+            if error is None and self._step.sync:
+                await sync_in_thread(self._step.sync)
+
+    @contextmanager
+    def _ending(self, error: BaseException | None) -> Iterator[None]:
+        frame = current.get()
+        # One object may be open in several tasks at once.
+        run = frame if isinstance(frame, Run) and frame in self._open else self._open[-1]
+        self._open.remove(run)
+        try:
+            yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            if run is not frame and run is not UNTIMED:
+                run.token = current.set(frame)  # A generator's block, closed in other surroundings.
+            if error is None:
+                run.end()
+            else:
+                run.fail(error)

@@ -1,0 +1,81 @@
+"""What an exporter is: the public protocol, and the private hooks of the built-in ones."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from .host import Host
+from .records import Labels, RequestRecord, StepRecord
+
+
+@runtime_checkable
+class Exporter(Protocol):
+    """Receives each finished request, on the thread that finished it. It must not block.
+
+    It may also have `on_step(record)`, for steps that reach no request's record, and `close()`,
+    which is called at shutdown. What it raises is counted and logged, and harms nothing else.
+    """
+
+    def on_request(self, record: RequestRecord, /) -> None: ...
+
+
+class Tracer(Protocol):
+    """Follows steps while they run. It is given capture's own `Run`, `Call` and `Batch`.
+
+    It keeps its state in their `span` attributes, and sets a call's `trace_id`.
+    """
+
+    def step_began(self, run: Any) -> None: ...
+
+    def step_resumed(self, run: Any) -> None:
+        """The step's code is about to run: once, or for each item of a generator."""
+
+    def step_paused(self, run: Any) -> None:
+        """Undo `step_resumed`. Only the garbage collector calls this from another context."""
+
+    def step_ended(self, run: Any) -> None: ...
+
+    def wait_began(self, call: Any) -> None: ...
+
+    def batch_began(self, batch: Any) -> None: ...
+
+    def batch_ended(self, batch: Any, error_type: str | None) -> None: ...
+
+    def request_ended(self, call: Any) -> None:
+        """The call's record fields are filled in, and exporters have yet to see it."""
+
+
+class BuiltIn:
+    """The base of our own exporters. After `close()`, each starts again when it is next used."""
+
+    _host: Host | None = None
+
+    _shares = False
+    """It keeps numbers or elects a worker in the host's store, so it stays with its first host."""
+
+    _tracer: Tracer | None = None
+
+    def _reads_drafts(self) -> bool:
+        """Tell whether it can do without frozen records, which cost more than the rest together.
+
+        A draft is capture's own object. It has a record's plain measurements and labels, and is
+        valid only during the call.
+        """
+        return False
+
+    def _bind(self, host: Host) -> None:
+        """Learn the recorder. No file, thread or port yet: this may be a preloading master."""
+        self._host = host
+
+    def _start(self) -> None:
+        """Called in each process at lifespan start-up or first use, and again after `close()`."""
+
+    def _on_batch(self, labels: Labels, size: int) -> None:
+        """Called once for each batch."""
+
+    def on_request(self, record: RequestRecord, /) -> None:
+        """Take a finished request."""
+
+    def on_step(self, record: StepRecord, /) -> None:
+        """Take a step that reaches no request's record."""
+
+    def close(self) -> None:
+        """Flush, and release threads and files."""

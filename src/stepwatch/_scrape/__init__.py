@@ -1,0 +1,1 @@
+"""The metrics endpoint: families of series, their text, and the two ways to serve it."""

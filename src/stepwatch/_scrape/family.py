@@ -1,0 +1,106 @@
+"""A family of series as a scrape shows it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+from math import fsum
+
+from prometheus_client.core import Metric, Sample
+from prometheus_client.samples import Exemplar
+from prometheus_client.utils import floatToGoString
+
+from .._store import Spec, Values
+
+_MARK = "\0"
+
+
+def escape(text: str) -> str:
+    """Escape a label's value."""
+    return text.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+
+
+@dataclass
+class Family:
+    """`name` is exactly what is printed: a counter gets no `_total` added.
+
+    A series is keyed by label names and values, because a server's processes may have different
+    schemas. Its numbers are one value, or each bucket's own count and then the sum.
+    """
+
+    name: str
+    type: str
+    help: str
+    bounds: tuple[float, ...] = ()
+    series: dict[tuple[Values, Values], list[float]] = field(default_factory=dict)
+    exemplars: dict[tuple[Values, Values], dict[int, Exemplar]] = field(default_factory=dict)
+
+    wins = False
+    """Whether this family replaces another exporter's of the same name."""
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Family":
+        kind = spec.kind if spec.kind in ("counter", "histogram") else "gauge"
+        return cls(spec.name, kind, spec.help, spec.bounds)
+
+    def add(self, names: Values, values: Values, numbers: list[float]) -> None:
+        """Add to a series. There are few parts and their order is fixed, so no total falls."""
+        if (known := self.series.get((names, values))) is not None:
+            numbers = list(map(fsum, zip(known, numbers, strict=True)))
+        self.series[names, values] = numbers
+
+    def sample_names(self) -> set[str]:
+        suffixes = ("_bucket", "_count", "_sum") if self.type == "histogram" else ("",)
+        return {self.name + suffix for suffix in suffixes}
+
+    def text(self) -> str:
+        """Return the family in the text format, version 0.0.4."""
+        help_text = self.help.replace("\\", r"\\").replace("\n", r"\n")
+        parts = [f"# HELP {self.name} {help_text}\n# TYPE {self.name} {self.type}\n"]
+        # One template for all of a series' lines, with a mark where its labels go.
+        template = "".join(f'{self.name}_bucket{{{_MARK},le="{le}"}} %d.0\n' for le in self._les())
+        template += f"{self.name}_count{{{_MARK}}} %d.0\n{self.name}_sum{{{_MARK}}} %r\n"
+        for (names, values), numbers in self.series.items():
+            labels = ",".join([f'{n}="{escape(v)}"' for n, v in zip(names, values, strict=True)])
+            if self.type == "histogram":
+                counts = list(accumulate(numbers[:-1]))
+                parts.append((template % (*counts, counts[-1], numbers[-1])).replace(_MARK, labels))
+            else:
+                parts.append(f"{self.name}{{{labels}}} {numbers[0]!r}\n")
+        return "".join(parts)
+
+    def metric(self) -> Metric:
+        """Return the family as prometheus-client's writers take it, with the same sample names."""
+        name, kind = self.name, self.type
+        if kind == "counter":
+            name, kind = (name[:-6], kind) if name.endswith("_total") else (name, "unknown")
+        metric = Metric(name, self.help, kind)
+        metric.samples = list(self._samples())
+        return metric
+
+    def _samples(self) -> Iterator[Sample]:
+        les = self._les()
+        for key, numbers in self.series.items():
+            labels = dict(zip(*key, strict=True))
+            if self.type != "histogram":
+                yield Sample(self.name, labels, numbers[0])
+                continue
+            exemplars = self.exemplars.get(key, {})
+            counts = list(accumulate(numbers[:-1]))
+            for at, (le, count) in enumerate(zip(les, counts, strict=True)):
+                bucket = {**labels, "le": le}
+                yield Sample(f"{self.name}_bucket", bucket, count, None, exemplars.get(at))
+            yield Sample(f"{self.name}_count", labels, counts[-1])
+            yield Sample(f"{self.name}_sum", labels, numbers[-1])
+
+    def _les(self) -> list[str]:
+        return [*map(floatToGoString, self.bounds), "+Inf"]  # type: ignore[list-item,unused-ignore]
+
+
+class Metrics:
+    """Some metrics, as a prometheus-client collector."""
+
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Iterable[Metric]:
+        return self._metrics

@@ -1,0 +1,168 @@
+"""The metrics endpoint on an address of its own, in threads that no event loop can block.
+
+One process of the server holds a lock and the socket. The others stand by to take both over.
+"""
+
+import errno
+import hashlib
+import socket
+import socketserver
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from .._core.pipeline import Pipeline
+from .._store import FileLock, watch_forks
+from .endpoint import Endpoint, plain
+
+_POLL_SECONDS = 0.1
+_MAX_CONNECTIONS = 64
+_Address = tuple[str, int] | str
+
+
+def parse_address(address: object) -> _Address:
+    """Return a host and port, or the path of a Unix socket."""
+    with suppress(ValueError, TypeError):
+        if isinstance(address, tuple):
+            host, port = address
+            if isinstance(host, str) and 0 < int(port) < 2**16:
+                return host, int(port)
+        elif isinstance(address, str):
+            text = address.strip()
+            if text.startswith("unix:/"):
+                return text.removeprefix("unix:")
+            url = urlsplit(text if "//" in text else f"http://{text}")
+            if url.scheme == "http" and url.port and url.path in ("", "/"):
+                return url.hostname or "", url.port
+    raise ValueError(
+        f"metrics_address={address!r} is not an address. Write 'host:port', 'http://host:port' or "
+        "'unix:/path'. For https, put a proxy in front of it."
+    )
+
+
+class Listener:
+    def __init__(self, pipeline: Pipeline, endpoint: Endpoint, address: object, path: str) -> None:
+        self._pipeline = pipeline
+        self._endpoint = endpoint
+        self._address = parse_address(address)
+        self._path = path
+        self._server: _Server | None = None
+        self._forget()
+        watch_forks(self._forget)
+
+    def _forget(self) -> None:
+        if self._server:
+            self._server.socket.close()  # A forked child's copy would keep the port taken.
+        self._server = None
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        """Listen, or stand by. Raises ValueError if another program has the address."""
+        digest = hashlib.sha256(repr(self._address).encode()).hexdigest()[:8]
+        lock = self._pipeline.store.election(f"listener-{digest}")
+        try:
+            # A dying worker may let go of its lock a moment before its socket.
+            self._bind(lock, patience_seconds=1)
+        except OSError as error:
+            message = f"metrics_address: cannot listen on {self._address}: {error}. Choose another."
+            if lock:
+                raise ValueError(message) from error
+            # With nothing shared, the other listener may well be a fellow worker.
+            self._pipeline.faults.report("listener_error", message)
+        self._stop = threading.Event()
+        self._thread = threading.Thread(
+            target=self._serve, args=(lock, self._stop), name="stepwatch-metrics", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        if self._thread:
+            self._stop.set()
+            self._thread.join(5)
+            self._thread = None
+
+    def _bind(self, lock: FileLock | None, patience_seconds: float = 0) -> None:
+        deadline = time.monotonic() + patience_seconds
+        while self._server is None and (lock is None or lock.acquire()):
+            try:
+                self._server = _Server(self._address, self._endpoint, self._path)
+            except OSError as error:
+                if lock:
+                    lock.release()
+                if error.errno != errno.EADDRINUSE or time.monotonic() >= deadline:
+                    raise
+                time.sleep(_POLL_SECONDS)
+
+    def _serve(self, lock: FileLock | None, stop: threading.Event) -> None:
+        while not stop.is_set():
+            if self._server:
+                self._server.handle_request()
+            elif not stop.wait(_POLL_SECONDS):
+                with suppress(OSError):
+                    self._bind(lock)
+        if self._server:
+            self._server.server_close()
+            self._server = None
+        if lock:
+            lock.release()
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = _MAX_CONNECTIONS
+    timeout = _POLL_SECONDS
+
+    def __init__(self, address: _Address, endpoint: Endpoint, path: str) -> None:
+        self.endpoint, self.path = endpoint, path
+        self._room = threading.Semaphore(_MAX_CONNECTIONS)
+        if isinstance(address, str):
+            self.address_family = socket.AF_UNIX
+            _remove_if_stale(address)
+        elif ":" in address[0]:
+            self.address_family = socket.AF_INET6
+        super().__init__(address, _Handler)  # type: ignore[arg-type]
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._room.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            with suppress(OSError, ValueError):  # The client left, or sent no URL.
+                super().finish_request(request, client_address)
+        finally:
+            self._room.release()
+
+
+def _remove_if_stale(path: str) -> None:
+    if Path(path).is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == errno.ECONNREFUSED:
+                Path(path).unlink()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def do_GET(self) -> None:
+        url, endpoint = urlsplit(self.path), self.server.endpoint
+        if url.path.rstrip("/") != self.server.path.rstrip("/"):
+            reply = plain(404, f"The metrics are at {self.server.path}.")
+        else:
+            header = self.headers.get
+            reply = endpoint.refusal(self.command, header) or endpoint.scrape(url.query, header)
+        self.send_response(reply.status)
+        for name, value in {**reply.headers, "content-length": str(len(reply.body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(reply.body)
+
+    do_HEAD = do_POST = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Scrapes are not traffic."""

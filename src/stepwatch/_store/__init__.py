@@ -1,0 +1,24 @@
+"""Numbers shared by the processes of one server. Knows nothing of ASGI or models."""
+
+from .forks import in_forked_child, watch_forks
+from .locks import FileLock
+from .names import DefaultName
+from .spec import DROPPED, LARGEST, OTHER, Cap, Limit, Snapshot, Spec, Values
+from .store import Store, Table
+
+__all__ = [
+    "DROPPED",
+    "LARGEST",
+    "OTHER",
+    "Cap",
+    "DefaultName",
+    "FileLock",
+    "Limit",
+    "Snapshot",
+    "Spec",
+    "Store",
+    "Table",
+    "Values",
+    "in_forked_child",
+    "watch_forks",
+]

@@ -1,0 +1,44 @@
+"""The latest request of each histogram bucket, kept in the store so that every worker has it."""
+
+import struct
+import time
+import zlib
+from dataclasses import replace
+
+from prometheus_client.samples import Exemplar
+
+from .._store import Snapshot, Spec, Values
+
+# OpenMetrics allows an exemplar 128 characters of label names and values.
+_ROOM = 128 - len("request_id")
+_TRACE = len("trace_id") + 32
+_TEXT = struct.Struct("=15d")  # ASCII, whose bytes are always those of finite doubles
+
+
+def spec_for(histogram: Spec) -> Spec:
+    """Cells: the time, the value, a checksum, and the ids."""
+    labels = (*histogram.labels, "bucket")
+    return replace(histogram, kind="latest", labels=labels, group="exemplars", width=17)
+
+
+def cells_for(value: float, request_id: str, trace_id: str | None) -> bytes:
+    """A request id that does not fit is cut short."""
+    ids = f"{trace_id or ''} {request_id[: _ROOM - _TRACE * bool(trace_id)]}"
+    text = ids.encode("ascii", "replace").ljust(_TEXT.size)
+    return struct.pack("=3d", time.time(), value, _checksum(value, text)) + text
+
+
+def read(snapshot: Snapshot, histogram: Spec) -> dict[tuple[Values, Values], dict[int, Exemplar]]:
+    found: dict[tuple[Values, Values], dict[int, Exemplar]] = {}
+    for values, (at, value, checksum, *ids) in snapshot.get(spec_for(histogram), {}).items():
+        text = _TEXT.pack(*ids)
+        if checksum == _checksum(value, text):  # If not, its worker was in the middle of writing.
+            trace_id, _, request_id = text.decode().rstrip().partition(" ")
+            labels = {"request_id": request_id, **({"trace_id": trace_id} if trace_id else {})}
+            series = found.setdefault((histogram.labels, values[:-1]), {})
+            series[int(values[-1])] = Exemplar(labels, value, round(at, 3))
+    return found
+
+
+def _checksum(value: float, text: bytes) -> int:
+    return zlib.crc32(text + struct.pack("=d", value))

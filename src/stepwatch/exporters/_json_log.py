@@ -1,0 +1,131 @@
+"""One JSON object for each inference request. docs/logs.md describes the format, version 1."""
+
+import io
+import json
+import logging
+import os
+import sys
+from contextlib import nullcontext
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TextIO
+
+from .._core.background import Background
+from .._core.exporter import BuiltIn
+from .._core.host import Host
+from .._core.records import RequestRecord
+
+_VERSION = 1
+_MAX_QUEUED = 10_000
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class JsonLogExporter(BuiltIn):
+    """Writes one line of JSON for each inference request.
+
+    Args:
+        sink: A text stream, or a file's path, which a thread writes to; standard output by
+            default. Or a logger, which gets each line inline, at INFO.
+        slower_than: Keep only the requests that took longer than this many seconds, or failed.
+    """
+
+    def __init__(
+        self,
+        sink: logging.Logger | TextIO | str | os.PathLike[str] | None = None,
+        *,
+        slower_than: float | None = None,
+    ) -> None:
+        if slower_than is not None and not (
+            isinstance(slower_than, int | float) and slower_than >= 0
+        ):
+            raise ValueError(f"slower_than must be seconds, such as 0.5, not {slower_than!r}.")
+        if isinstance(sink, str | os.PathLike):
+            sink = Path(sink).absolute()
+            if sink.is_dir() or not os.access(sink if sink.exists() else sink.parent, os.W_OK):
+                raise ValueError(f"sink: cannot write to {sink}. Name a file in a writable folder.")
+        elif not (sink is None or isinstance(sink, logging.Logger) or hasattr(sink, "write")):
+            raise TypeError(f"sink must be a logger, a text stream or a path, not {sink!r}.")
+        elif isinstance(sink, io.RawIOBase | io.BufferedIOBase):
+            raise TypeError("sink is a binary stream. Open it in text mode.")
+        self._sink: Any = sink
+        self._slower_than = slower_than
+        self._torn = False
+
+    def _bind(self, host: Host) -> None:
+        if self._host is None:
+            self._host = host
+            self._queue = Background(self._write, host.faults, _MAX_QUEUED)
+
+    def on_request(self, record: RequestRecord, /) -> None:
+        fast = self._slower_than is not None and record.duration <= self._slower_than
+        if not record.inference or (fast and record.outcome == "ok"):
+            return
+        if not isinstance(self._sink, logging.Logger):
+            self._queue.put(record)
+        elif self._sink.isEnabledFor(logging.INFO):
+            self._sink.info("%s", _line(record), extra={"request_id": record.request_id})
+
+    def close(self) -> None:
+        if self._host:
+            self._queue.close()
+
+    def _write(self, records: list[RequestRecord]) -> None:
+        lines = [_line(record) + "\n" for record in records]
+        if isinstance(self._sink, Path) and not (
+            self._sink.is_fifo() or self._sink.is_char_device()
+        ):
+            # One append, so that workers' lines never mix. Opened each time, to follow rotation.
+            data = ("\n" * self._torn + "".join(lines)).encode()
+            with self._sink.open("ab", buffering=0) as file:
+                self._torn = file.write(data) < len(data)
+            if self._torn:
+                raise OSError(f"the disk that holds {self._sink} is full")
+            return
+        with (
+            self._sink.open("a") if isinstance(self._sink, Path) else nullcontext(self._sink) as to
+        ):
+            stream = sys.stdout if to is None else to
+            for line in lines:  # A pipe keeps only small writes whole.
+                stream.write(line)
+                stream.flush()
+
+
+def _line(record: RequestRecord) -> str:
+    unlisted = dict(record.step_totals)
+    for step in record.steps:
+        unlisted[step.name] = unlisted.get(step.name, 0.0) - step.duration
+    return _encode(
+        {
+            "stepwatch": _VERSION,
+            "request_id": record.request_id,
+            "trace_id": record.trace_id,
+            "time": datetime.fromtimestamp(record.time, UTC).isoformat(timespec="microseconds"),
+            "labels": record.labels,
+            "method": record.method,
+            "route": record.route,
+            "status": record.status,
+            "outcome": record.outcome,
+            "total_seconds": _rounded(record.duration),
+            "body_read_seconds": _rounded(record.body_read),
+            "before_steps_seconds": _rounded(record.before_steps),
+            "queue_seconds": _rounded(record.queue),
+            "first_chunk_seconds": _rounded(record.first_chunk),
+            "tokens": record.tokens,
+            "steps": [
+                {
+                    "name": step.name,
+                    "parent": step.parent,
+                    "start_seconds": _rounded(step.start),
+                    "duration_seconds": _rounded(step.duration),
+                    "error": step.error_type,
+                    **({"batch_size": len(step.batch)} if step.batch else {}),
+                }
+                for step in record.steps
+            ],
+            "unlisted_seconds": {n: round(t, 9) for n, t in unlisted.items() if t >= 1e-9},
+        }
+    )
+
+
+def _rounded(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds, 9)

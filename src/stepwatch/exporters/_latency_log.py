@@ -1,0 +1,81 @@
+"""KServe's latency log line, with more fields after its five."""
+
+import logging
+import re
+import sys
+from functools import lru_cache
+from urllib.parse import quote
+
+from .._core.exporter import BuiltIn
+from .._core.records import RequestRecord
+from . import _kserve
+
+_FORMAT = "%(asctime)s.%(msecs)03d %(process)s %(name)s %(message)s"
+_OWN_FIELDS = ("total", "before_steps", "queue")
+
+
+class LatencyLogExporter(BuiltIn):
+    """Logs one INFO line to `stepwatch.trace` for each inference request.
+
+    The line goes to standard error in KServe's layout, unless a handler would take it.
+    """
+
+    def __init__(self) -> None:
+        self._logger = logging.getLogger("stepwatch.trace")
+
+    def _start(self) -> None:
+        if self._logger.level == logging.NOTSET:
+            self._logger.setLevel(logging.INFO)
+
+    def on_request(self, record: RequestRecord, /) -> None:
+        if not record.inference or not self._logger.isEnabledFor(logging.INFO):
+            return
+        times = dict.fromkeys(_kserve.HELP, 0.0)
+        ran = set()
+        for name, seconds in record.step_totals.items():
+            ran.add(field := _field(name))
+            times[field] = times.get(field, 0.0) + seconds
+        for step in record.steps:
+            if step.parents and _kserve.is_inside_its_kind(step.name, step.parents):
+                times[_field(step.name)] -= step.duration
+        fields = [
+            f"{name}_ms: {_ms(time if name in ran else None)}" for name, time in times.items()
+        ]
+        line = (
+            f"requestId: {record.request_id}, {', '.join(fields)}, "
+            f"total_ms: {_ms(record.duration)}, before_steps_ms: {_ms(record.before_steps)}, "
+            f"queue_ms: {_ms(record.queue)}, model_name: {_text(record.model_name)}, "
+            f"model_version: {_text(record.model_version)}, outcome: {record.outcome}"
+        )
+        extra = {"request_id": record.request_id}
+        if self._logger.hasHandlers():
+            self._logger.info("%s", line, extra=extra)
+        else:  # Decided for each line, because an app may set logging up at any time.
+            _fallback.handle(
+                logging.LogRecord(self._logger.name, logging.INFO, "", 0, line, (), None)
+            )
+
+
+class _StandardError(logging.StreamHandler):  # type: ignore[type-arg]
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
+
+
+_fallback = _StandardError()
+_fallback.setFormatter(logging.Formatter(_FORMAT, "%Y-%m-%d %H:%M:%S"))
+
+
+def _ms(seconds: float | None) -> float:
+    return 0 if seconds is None else round(seconds * 1000, 9)
+
+
+@lru_cache(maxsize=1024)
+def _field(step: str) -> str:
+    return f"step_{step}" if step in _OWN_FIELDS else _text(_kserve.NAMES.get(step, step))
+
+
+@lru_cache(maxsize=1024)
+def _text(text: str) -> str:
+    """Percent-encode whatever could end a field or a line."""
+    return re.sub(r"[^\w./@+:=-]", lambda found: quote(found[0], safe=""), text)

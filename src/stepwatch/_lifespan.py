@@ -19,21 +19,22 @@ async def fail_start_up(error: Exception, receive: Receive, send: Send) -> None:
 
 
 class Lifespan:
-    def __init__(self, pipeline: Pipeline, check_app: Callable[[], None], send: Send) -> None:
+    def __init__(self, app: ASGIApp, pipeline: Pipeline, check_app: Callable[[], None]) -> None:
+        self._app = app
         self._pipeline = pipeline
         self._check_app = check_app
-        self._send = send
         self._ended = False
         self._refused = False
 
-    async def run(self, app: ASGIApp, scope: Scope, receive: Receive) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
         try:
             self._check_app()
             self._pipeline.lifespan_began()
         except Exception as error:
-            await fail_start_up(error, receive, self._send)
+            await fail_start_up(error, receive, send)
             raise
-        await app(scope, receive, self._watch)
+        await self._app(scope, receive, self._watch)
 
     async def _watch(self, message: Message) -> None:
         if self._refused:

@@ -6,14 +6,15 @@ import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from operator import attrgetter
+from functools import partial
 from typing import Any, TypeVar, Unpack, cast
 
 import wrapt
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ._capture.call import current
-from ._capture.exchange import SCOPE_KEY, Exchange, Site, Socket
+from ._capture.call import reset_frame, set_frame
+from ._capture.exchange import SCOPE_KEY, Exchange, Site, Socket, Target
+from ._capture.models import MAX_PATH_LENGTH
 from ._capture.routes import serves
 from ._core.checks import as_tuple, check_flag
 from ._lifespan import Lifespan, fail_start_up
@@ -21,7 +22,7 @@ from ._options import EndpointOptions, RecorderOptions, check_keywords, check_pa
 from ._recorder import Recorder
 
 _App = TypeVar("_App")
-_WATCHERS = {"http": Exchange, "websocket": Socket}
+_MAX_TARGETS = 2048
 
 
 class Options(RecorderOptions, total=False):
@@ -76,29 +77,23 @@ class _Watch:
 
     def around(self, app: ASGIApp) -> ASGIApp:
         """Return `app`, watched."""
-        site, pipeline = self._site, self.pipeline
+        site, cache = self._site, self.pipeline.cache
 
         async def watched(scope: Scope, receive: Receive, send: Send) -> None:
-            watcher = _WATCHERS.get(scope["type"])
-            if watcher is None:
-                return await self._pass_through(app, scope, receive, send)
             try:
-                path = _without_root(scope) if scope.get("root_path") else scope["path"]
-                method = scope.get("method", "")
-                target = site.targets.get((method, path))
+                key = site, scope.get("method"), scope.get("path"), scope.get("root_path")
+                target = cache.get(key)
                 if target is None or SCOPE_KEY in scope:
-                    unwatched = self._instead(app, scope, path)
-                    target = None if unwatched else site.new_target(method, path)
-                if target is not None:
-                    exchange = watcher(site, target, scope, receive, send)
-                    exchange.arrive()
+                    exchange = self._first_look(app, key, scope, receive, send)
+                else:
+                    exchange = Exchange(target, scope, receive, send)
             except Exception as fault:
-                target, unwatched = None, app
-                pipeline.internal_error(fault)
-            if target is None:
-                return await self._unwatched(unwatched or app, scope, receive, send)
+                self.pipeline.internal_error(fault)
+                exchange = app
+            if not isinstance(exchange, Exchange):
+                return await exchange(scope, receive, send)
 
-            token = current.set(exchange)
+            token = set_frame(exchange)
             try:
                 await app(scope, exchange.receive, exchange.send)
             except BaseException as error:
@@ -108,17 +103,31 @@ class _Watch:
                 exchange.end(None)
             finally:
                 try:
-                    current.reset(token)
+                    reset_frame(token)
                 except ValueError:
                     pass  # The garbage collector is closing this coroutine, in another context.
 
         return watched
 
-    async def _pass_through(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    def _first_look(
+        self, app: ASGIApp, key: object, scope: Scope, receive: Receive, send: Send
+    ) -> Exchange | ASGIApp:
+        """Begin to watch a call, or return who is to answer it unwatched."""
         if scope["type"] == "lifespan":
-            await Lifespan(self.pipeline, self._check_metrics_path, send).run(app, scope, receive)
-        else:
-            await app(scope, receive, send)
+            return Lifespan(app, self.pipeline, self._check_metrics_path)
+        if scope["type"] not in ("http", "websocket"):
+            return app
+        path = _without_root(scope)
+        if (instead := self._instead(app, scope, path)) is not None:
+            return partial(_unwatched, instead)
+        target = Target(self._site, scope.get("method", ""), path)
+        if scope["type"] == "websocket":
+            return Socket(target, scope, receive, send)
+        if len(scope["method"]) + len(scope["path"]) <= MAX_PATH_LENGTH:
+            if len(self.pipeline.cache) >= _MAX_TARGETS:
+                self.pipeline.cache.clear()
+            self.pipeline.cache[key] = target
+        return Exchange(target, scope, receive, send)
 
     def _instead(self, app: ASGIApp, scope: Scope, path: str) -> ASGIApp | None:
         """Return who answers, if this is no request of ours to count."""
@@ -132,19 +141,6 @@ class _Watch:
             if excluded:
                 outer.forget()
         return app if excluded or SCOPE_KEY in scope else None
-
-    async def _unwatched(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        if SCOPE_KEY in scope:
-            return await app(scope, receive, send)
-        # Marked, so that an instrumented app inside does not count it either.
-        scope[SCOPE_KEY] = None
-        token = current.set(None)
-        try:
-            await app(scope, receive, send)
-        finally:
-            scope.pop(SCOPE_KEY, None)
-            with suppress(ValueError):
-                current.reset(token)
 
     def _is_scrape(self, scope: Scope) -> bool:
         if scope.get("method") not in ("GET", "HEAD"):
@@ -174,8 +170,21 @@ class _Watch:
             )
 
 
+async def _unwatched(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    if SCOPE_KEY in scope:
+        return await app(scope, receive, send)
+    scope[SCOPE_KEY] = None  # So that an instrumented app inside does not count it either.
+    token = set_frame(None)
+    try:
+        await app(scope, receive, send)
+    finally:
+        scope.pop(SCOPE_KEY, None)
+        with suppress(ValueError):
+            reset_frame(token)
+
+
 def _without_root(scope: Scope) -> str:
-    path, root = str(scope["path"]), scope["root_path"].rstrip("/")
+    path, root = str(scope["path"]), (scope.get("root_path") or "").rstrip("/")
     return path[len(root) :] or "/" if f"{path}/".startswith(f"{root}/") else path
 
 
@@ -215,20 +224,19 @@ class StepwatchMiddleware:
         await self._watched(scope, receive, send)
 
 
-class _Instrumented(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
-    def __init__(self, app: Any, watch: _Watch) -> None:
-        super().__init__(app)
-        self._self_watch = watch
-        self._self_call = watch.around(app)
+def _proxy(app: Any, watch: _Watch) -> Any:
+    # A class for each app, so that a call goes straight to its function.
+    class Instrumented(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
+        __call__ = staticmethod(watch.around(app))
+        _self_watch = watch
 
-    # Calling the proxy calls that function, with no coroutine of the proxy's in between.
-    __call__ = property(attrgetter("_self_call"))
+        def __copy__(self) -> Any:
+            return _proxy(copy.copy(app), watch)
 
-    def __copy__(self) -> "_Instrumented":
-        return _Instrumented(copy.copy(self.__wrapped__), self._self_watch)
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            return _proxy(copy.deepcopy(app, memo), watch)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Instrumented":
-        return _Instrumented(copy.deepcopy(self.__wrapped__, memo), self._self_watch)
+    return Instrumented(app)
 
 
 def instrument(app: _App, **options: Unpack[Options]) -> _App:
@@ -237,4 +245,4 @@ def instrument(app: _App, **options: Unpack[Options]) -> _App:
     The result forwards attributes to `app`. A copy of it shares its recorder. Bad options raise
     here. docs/guide.md lists them.
     """
-    return cast("_App", _Instrumented(app, _Watch("instrument()", app, options)))
+    return cast("_App", _proxy(app, _Watch("instrument()", app, options)))

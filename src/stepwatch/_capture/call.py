@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Set
 from contextvars import ContextVar, Token
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._core.labels import NO_MODEL, UNKNOWN
@@ -23,35 +23,46 @@ NONE: Set[str] = frozenset()
 current: "ContextVar[Call | Run | None]" = ContextVar("stepwatch", default=None)
 """The innermost step that is running, or else the request or batch."""
 
+# Looked up once: on an imported name, each call of a method makes a bound method first.
+get_frame, set_frame, reset_frame = current.get, current.set, current.reset
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class Step:
     """What a decorator or a block was given."""
 
     name: str
     model: Model | None = None
     sync: Callable[[], object] | None = None
+    plain_name: str | None = field(init=False)  # None if it has a model
+
+    def __post_init__(self) -> None:
+        self.plain_name = None if self.model else self.name
 
 
 class Run:
     """One run of a step. `runs.begin` fills it in: an `__init__` would add a call to each step."""
 
     step: Step
-    name: str
     call: "Call"
     args: tuple[Any, ...] | None  # None once it has ended
     token: Token[Any]
     began: float  # moved forward by each pause
     duration: float
+    labels: Labels
 
     quick = NONE
+    unusual = False
     paused = 0.0
     parents: tuple[str, ...] = ()
     error_type: str | None = None
-    labels: Labels | None = None  # None in a usual request: the request's
     batch: "tuple[Call, ...]" = ()
     shared = False
     span: Any = None
+
+    @property
+    def name(self) -> str:
+        return self.step.name
 
     @property
     def start(self) -> float:
@@ -59,18 +70,25 @@ class Run:
 
     def end(self) -> None:
         call = self.call
-        self.duration = call.clock() - self.began
+        clock = call.clock  # Python cannot specialize a call of an attribute.
+        self.duration = clock() - self.began
         self.args = None
         try:
-            current.reset(self.token)
+            reset_frame(self.token)
         except ValueError:
             pass  # The garbage collector is closing a coroutine, in some other context.
-        call.take(self)
+        if call.room:  # `take`, without the call
+            held = call.held
+            held.append(self)
+            if len(held) > call.room:
+                call.pipeline.protect(call.spill)
+        else:
+            call.take(self)
 
     def fail(self, error: BaseException) -> None:
         if name := error_type(error):
             self.error_type = self.call.pipeline.labeler.errors.admit(name)
-            self.call.unusual = True
+            self.unusual = self.call.unusual = True
         self.end()
 
     def freeze(self) -> StepRecord:
@@ -78,7 +96,7 @@ class Run:
         return StepRecord(
             name=self.name,
             duration=self.duration,
-            labels=self.labels or call.labels,
+            labels=self.labels,
             start=self.start - call.began if call.request_id else None,
             parents=self.parents,
             error_type=self.error_type,
@@ -113,12 +131,11 @@ class Call:
     time_per_token: float | None = None
     trace_id: str | None = None
 
+    in_flight: "memoryview[float]"  # the gauge that counts it
     model: Model | None = None  # from the app
     claimed: Model | None = None  # by the client
     step_model: Model | None = None
     extra: Values | None = None  # the per-request labels
-    room = MAX_HELD
-    unusual = False
     done = False  # recorded; a background task may still run
     closed = False  # the app has returned, so what still runs is no longer its work
     rare: "Rare | None" = None
@@ -129,6 +146,8 @@ class Call:
         self.request_id = request_id
         self.held: list[Run] = []
         self.quick = pipeline.quick  # names of steps that can begin with no further check
+        self.room = MAX_HELD
+        self.unusual = False
         self.clock = clock = pipeline.clock
         self.began = clock()
 
@@ -141,12 +160,6 @@ class Call:
             self.rare = self.rare or Rare()
         self.unusual = True
         return self.rare
-
-    def work_began(self, now: float) -> None:
-        """Note a step or a wait."""
-        if self.before_steps is None:
-            self.before_steps = now - self.began - self.body_read
-            self.inference = True
 
     def known_model(self) -> Model:
         labeler = self.pipeline.labeler
@@ -166,12 +179,11 @@ class Call:
 
     def take(self, run: Run) -> None:
         """Take a run that has ended."""
-        held = self.held
-        held.append(run)
-        if len(held) > self.room:
-            self.pipeline.protect(self._spill)
+        self.held.append(run)
+        if len(self.held) > self.room:
+            self.pipeline.protect(self.spill)
 
-    def _spill(self) -> None:
+    def spill(self) -> None:
         with self.pipeline.store.lock:
             runs = self.held[self.room :]
             del self.held[self.room : self.room + len(runs)]
@@ -182,57 +194,33 @@ class Call:
                 run.labels = self.labels_of(run)
                 self.pipeline.emit_step(run)
 
-    def arrive(self) -> None:
-        """Count the request as in flight."""
-        pipeline = self.pipeline
-        if not pipeline.started:
-            pipeline.start()
-        lock = pipeline.store.lock
-        lock.acquire()  # Half the cost of `with`.
-        try:
-            self.in_flight = cells = pipeline.in_flight[pipeline.fixed]
-            cells[0] += 1.0
-        finally:
-            lock.release()
+    def leave(self) -> None:
+        """Count the request out, and take its steps. The caller holds the store's lock."""
+        self.in_flight[0] -= 1.0
+        self.done = True
+        self.room = 0
+        self.steps = steps = self.held.copy()
+        del self.held[: len(steps)]
 
-    def finish(self) -> None:
-        """Record the request, once the caller has set `outcome`."""
+    def finish(self, outcome: Outcome) -> None:
+        """Record the request."""
         pipeline = self.pipeline
+        self.outcome = outcome
         self.duration = self.clock() - self.began
-        lock = pipeline.store.lock
-        lock.acquire()
-        try:
-            self.in_flight[0] -= 1.0
-            self.done = True
-            self.room = 0
-            self.steps = steps = self.held[:]
-            del self.held[: len(steps)]
-        finally:
-            lock.release()
-
-        usual = pipeline.labeler.usual.get(self.claimed)
-        if usual is None or self.unusual or not self.inference:
-            self._settle()
+        with pipeline.store.lock:
+            self.leave()
+        if self.inference:
+            self.labels = labels = self.labels_now()
         else:
-            self.labels = usual
-        if pipeline.tracer is not None:
-            pipeline.guard(pipeline.tracer.request_ended, self)
-        pipeline.emit_request(self)
-        steps.clear()  # They point back here, and a cycle would wait for the garbage collector.
-
-    def _settle(self) -> None:
-        labeler = self.pipeline.labeler
-        if not self.inference:
-            self.labels = labeler.labels(NO_MODEL, labeler.unset)
-            return
-        self.labels = labels = self.labels_now()
-        if not self.unusual:
-            labeler.remember(self.claimed, labels)
-            return
+            self.labels = labels = pipeline.labeler.labels(NO_MODEL, pipeline.labeler.unset)
         for run in self.steps:
             run.labels = self.labels_of(run) if run.step.model or run.batch else labels
         if self.rare:
             self.rare.settle(self)
+        if pipeline.tracer:
+            pipeline.guard(pipeline.tracer.request_ended, self)
+        pipeline.emit_request(self)
+        self.steps.clear()  # They point back here, and a cycle waits for the garbage collector.
 
     def close(self) -> None:
         self.closed = True

@@ -1,6 +1,7 @@
 """One ASGI request or WebSocket: watches the messages as they pass, and never holds one back."""
 
 import re
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
@@ -11,29 +12,16 @@ from .._core.pipeline import Pipeline
 from .._core.records import Outcome
 from .._store import OTHER
 from . import models
-from .call import Call, error_type
+from .call import NONE, Call, error_type
 from .routes import UNMATCHED, Templates
 
 SCOPE_KEY = "stepwatch.exchange"
 
 _METHODS = frozenset("GET HEAD POST PUT PATCH DELETE OPTIONS TRACE CONNECT QUERY".split())
-_MAX_TARGETS = 1024
+_BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 _MAX_TIMINGS = 32
 _STREAM = float("inf")
 _name = itemgetter(0)
-
-
-class Target:
-    """What is known of a method and path, kept for the next request to them."""
-
-    def __init__(self, site: "Site", method: str, path: str) -> None:
-        self.path = path
-        self.method = method if method in _METHODS else OTHER
-        on_route, self.model, source = models.match(site.patterns, path)
-        self.inference = on_route and method in ("POST", "PUT")
-        self.model_in = source if self.inference and site.pipeline.labeler.model is None else ""
-        # The last endpoint and status, and the route and outcome that they meant.
-        self.ending: tuple[Any, int, str, Outcome] = (None, 0, UNMATCHED, "ok")
 
 
 class Site:
@@ -44,17 +32,33 @@ class Site:
         self.header = header.lower().encode()
         self.server_timing = server_timing
         self.templates = Templates(app)
-        self.targets: dict[tuple[str, str], Target] = {}
         patterns: Any = pipeline.host.schema.model_routes
         self.patterns = models.KNOWN_ROUTES if patterns is None else patterns
 
-    def new_target(self, method: str, path: str) -> Target:
-        target = Target(self, method, path)
-        if len(method) + len(path) <= models.MAX_PATH_LENGTH:
-            if len(self.targets) >= _MAX_TARGETS:
-                self.targets.clear()
-            self.targets[method, path] = target
-        return target
+
+class Target:
+    """What is known of a method and path, kept for the next request to them."""
+
+    def __init__(self, site: Site, method: str, path: str) -> None:
+        self.site = site
+        self.pipeline = pipeline = site.pipeline
+        self.header, self.server_timing = site.header, site.server_timing
+        self.path = path
+        self.method = method if method in _METHODS else OTHER
+        on_route, self.model, source = models.match(site.patterns, path)
+        self.inference = on_route and method in ("POST", "PUT")
+        self.model_in = source if self.inference and pipeline.labeler.model is None else ""
+        if not pipeline.started:
+            pipeline.start()
+        self.lock = pipeline.store.lock
+        with self.lock:
+            self.in_flight = pipeline.in_flight[pipeline.fixed]
+        # How the last request ended, and so the next one's route if it ends alike.
+        self.endpoint: object = None
+        self.status = 0
+        self.route = UNMATCHED
+        # For a usual request that ends alike, by whether it is an inference request.
+        self.shortcuts: list[Callable[[Call], None] | None] = [None, None]
 
 
 class Exchange(Call):
@@ -67,51 +71,57 @@ class Exchange(Call):
     _body: list[bytes] | None = None  # kept while it may hold the model's name
     _body_size = 0
 
-    def __init__(
-        self, site: Site, target: Target, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        key = site.header
+    def __init__(self, target: Target, scope: Scope, receive: Receive, send: Send) -> None:
+        key, pipeline = target.header, target.pipeline
         headers = [*scope["headers"]]
-        if key in b" ".join(map(_name, headers)).lower():  # Much faster than a loop.
+        if b" ".join(map(_name, headers)).lower().find(key) >= 0:  # Much faster than a loop.
             given = [value for name, value in headers if name.lower() == key]
             kept = given and ids.is_valid(given[0])
-            request_id = given[0].decode() if kept else site.pipeline.new_id()
-            headers = [header for header in headers if header[0].lower() != key]
+            request_id = given[0].decode() if kept else pipeline.new_id()
+            headers = _without(key, headers)
         else:
-            request_id = site.pipeline.new_id()
-        Call.__init__(self, site.pipeline, request_id)
-        self._site = site
+            request_id = pipeline.new_id()
+        Call.__init__(self, pipeline, request_id)
         self._target = target
         self._scope = scope
         self._receive = receive
         self._send = send
         self.inference = target.inference
         self.claimed = target.model
-        if target.model_in == "body":
-            self._body = []
-        elif target.model_in:
-            self.claimed = models.from_query(scope.get("query_string", b""))
+        if target.model_in:
+            self.unusual = True
+            if target.model_in == "body":
+                self._body = []
+            else:
+                self.claimed = models.from_query(scope.get("query_string", b""))
 
         # In place, not in a copy: middleware around us reads what the router adds to the scope.
         self._id_header = header = (key, request_id.encode())
         headers.append(header)
         scope["headers"] = headers
-        scope.setdefault("state", {})["request_id"] = request_id
+        try:
+            scope["state"]["request_id"] = request_id
+        except KeyError:
+            scope["state"] = {"request_id": request_id}
         scope[SCOPE_KEY] = self
+        self.in_flight = in_flight = target.in_flight
+        lock = target.lock
+        lock.acquire()  # Half the cost of `with`.
+        try:
+            in_flight[0] += 1.0
+        finally:
+            lock.release()
 
     async def receive(self) -> Message:
         message = await self._receive()
-        try:
-            if message["type"] == "http.request":
-                if self._body is not None:
-                    self._watch_body(self._body, message)
-                if self.before_steps is None and self._head is None:
-                    if not message.get("more_body"):
-                        self.body_read = self.clock() - self.began
-            elif message["type"] == "http.disconnect" and self._unsent != 0:
-                self._left = True
-        except Exception as fault:
-            self.pipeline.internal_error(fault)
+        kind = message.get("type")
+        if kind == "http.request":
+            if self.before_steps is None and not message.get("more_body") and self._head is None:
+                self.body_read = self.clock() - self.began
+            if self.unusual and self._body is not None:
+                self.pipeline.protect(self._watch_body, self._body, message)
+        elif kind == "http.disconnect" and self._unsent != 0:
+            self._left = self.unusual = True
         return message
 
     def _watch_body(self, chunks: list[bytes], message: Message) -> None:
@@ -125,44 +135,56 @@ class Exchange(Call):
             self.claimed = models.from_body(chunks)
 
     async def send(self, message: Message) -> None:
-        # Read first: a server may announce a disconnect as soon as it has the last message.
-        left = self._left
-        last = False
+        last = cancelled = False
         try:
             kind = message["type"]
             if kind == "http.response.start":
                 self._head = message = self._with_headers(message)
-                if not left:
-                    self.status = message["status"]
-            elif kind == "http.response.body" or kind == "http.response.zerocopysend":
-                more = message.get("more_body")
-                if more or self._unsent:
-                    self._watch_chunk(len(message.get("body", b"")))
-                last = not more and self._head is not None and not self._head.get("trailers")
-            elif kind == "http.response.trailers":
-                last = not message.get("more_trailers")
-            elif kind == "http.response.pathsend":
-                last = self._head is not None and not self._head.get("trailers")
+                self.status = message["status"]
+                if self.unusual or "trailers" in message:
+                    self.unusual = True
+                    if self._left:
+                        self.status = None  # Nobody gets this reply.
+            elif kind == "http.response.body" and not (self.unusual or message.get("more_body")):
+                last = True
+            else:
+                # Read now: a server may announce a disconnect as soon as it has the last message.
+                last, cancelled = self._is_last(kind, message), self._left
         except Exception as fault:
             self.pipeline.internal_error(fault)
         try:
             await self._send(message)
         except OSError:
-            self._left = True
+            self._left = self.unusual = True
             raise
         if last and not self.done:
-            self._finish("cancelled" if left else None)
+            self._finish("cancelled" if cancelled else None)
+
+    def _is_last(self, kind: str, message: Message) -> bool:
+        if kind == "http.response.trailers":
+            return not message.get("more_trailers")
+        if kind not in _BODY_MESSAGES or self._head is None:
+            return False
+        more = message.get("more_body")
+        if more or self._unsent:
+            self.unusual = True
+            self._watch_chunk(len(message.get("body", b"")))
+        return not more and not self._head.get("trailers")
 
     def _with_headers(self, message: Message) -> Message:
         # Copies, because the app may send the same objects again.
-        key = self._site.header
+        target = self._target
         headers = [*message.get("headers", ())]
-        if key in b" ".join(map(_name, headers)).lower():
-            headers = [header for header in headers if header[0].lower() != key]
+        for name, _ in headers:
+            if name.lower() == target.header:
+                headers = _without(target.header, headers)
+                break
         headers.append(self._id_header)
-        if self._site.server_timing and self.held:
+        if target.server_timing and self.held:
             headers.append((b"server-timing", self._server_timing()))
-        return {**message, "headers": headers}
+        message = dict(message)
+        message["headers"] = headers
+        return message
 
     def _server_timing(self) -> bytes:
         totals = self.totals(sorted(self.held, key=lambda run: run.start))
@@ -194,56 +216,76 @@ class Exchange(Call):
             else:
                 cancelled = self._left or (error is not None and not failed)
                 self._finish("cancelled" if cancelled else "error")
-        self.close()
+        self.closed = True
+        self.quick = NONE
         self._scope.pop(SCOPE_KEY, None)
 
     def forget(self) -> None:
         """This is a scrape, or excluded: not traffic."""
-        if not self.done:
-            self.done, self.room = True, 0
-            with self.pipeline.store.lock:
-                self.in_flight[0] -= 1.0
+        with self.pipeline.store.lock:
+            if not self.done:
+                self.leave()
+                self.held += self.steps  # Any that have run are recorded alone.
+        self.spill()
 
     def _finish(self, outcome: Outcome | None) -> None:
         """Record the request. With no `outcome`, the reply is whole and its status decides."""
+        target = self._target
         try:
-            endpoint, status, route, usual = self._target.ending
-            if status != self.status or endpoint is not self._scope.get("endpoint"):
-                route, usual = self._new_ending(outcome)
-            self.route = route
-            self.method = self._target.method
-            self.outcome = outcome or usual
-            self.finish()
+            alike = self.status == target.status and self._scope.get("endpoint") is target.endpoint
+            shortcut = target.shortcuts[self.inference]
+            if alike and shortcut is not None and outcome is None:
+                self.duration = self.clock() - self.began
+                target.lock.acquire()
+                try:
+                    if not self.unusual:  # Read under the lock: a thread may be ending a step.
+                        self.leave()
+                        shortcut(self)
+                        self.steps = []
+                        return
+                finally:
+                    target.lock.release()
+            self._finish_slowly(outcome, alike)
         except Exception as fault:
             self.done = True
             self.pipeline.internal_error(fault)
 
-    def _new_ending(self, outcome: Outcome | None) -> tuple[str, Outcome]:
-        status = self.status
+    def _finish_slowly(self, outcome: Outcome | None, alike: bool) -> None:
+        target, pipeline, status = self._target, self.pipeline, self.status
         if not (isinstance(status, int) and 100 <= status < 1000):
             status = 499 if outcome == "cancelled" else 500
         self.status = status = int(status)
-        usual: Outcome = "ok" if status < 400 else "client_error" if status < 500 else "error"
-        try:
-            template = self._site.templates.find(self._scope, self._target.path, status)
-        except Exception as fault:
-            self.pipeline.internal_error(fault)
-            return UNMATCHED, usual
-        route = self.pipeline.labeler.routes.admit(template)
-        if route == template:
-            self._target.ending = self._scope.get("endpoint"), status, route, usual
-        return route, usual
+        if not alike:
+            target.route, target.shortcuts = UNMATCHED, [None, None]
+            target.endpoint, target.status = self._scope.get("endpoint"), status
+            try:
+                target.route = target.site.templates.find(self._scope, target.path, status)
+            except Exception as fault:
+                pipeline.internal_error(fault)
+        self.method, self.route = target.method, pipeline.labeler.routes.admit(target.route)
+        by_status: Outcome = "ok" if status < 400 else "client_error" if status < 500 else "error"
+        self.finish(outcome or by_status)
+
+        # Only once a target repeats: many are never seen again.
+        if alike and pipeline.only and not (self.unusual or outcome) and self.route == target.route:
+            settled = not self.inference or pipeline.labeler.is_settled(self.claimed, self.labels)
+            draft: Any = self
+            target.shortcuts[self.inference] = (
+                pipeline.only._request_shortcut(draft) if settled else None
+            )
+
+
+def _without(key: bytes, headers: list[Any]) -> list[Any]:
+    return [header for header in headers if header[0].lower() != key]
 
 
 class Socket(Exchange):
     """A WebSocket. It has an id, and its steps are recorded as they end, but it is no request."""
 
-    room = 0
-    done = True
-
-    def arrive(self) -> None:
-        if not self.pipeline.started:
-            self.pipeline.start()
+    def __init__(self, target: Target, scope: Scope, receive: Receive, send: Send) -> None:
+        target.in_flight = memoryview(bytearray(8)).cast("d")  # A gauge that nobody reads.
+        super().__init__(target, scope, receive, send)
+        self.forget()
 
     async def send(self, message: Message) -> None:
         try:

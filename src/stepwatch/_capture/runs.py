@@ -8,7 +8,7 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from .._core.pipeline import Pipeline
-from .call import Call, Run, Step, current
+from .call import Call, Run, Step, get_frame, set_frame
 
 BLOCK = (object(),)
 """The arguments of a `with step()` block."""
@@ -19,20 +19,28 @@ _sync_threads: RunVar[anyio.CapacityLimiter] = RunVar("stepwatch_sync_threads")
 class Idle(Call):
     """Stands in for a request, for a recorder's steps outside any."""
 
-    room = 0
     done = True
 
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__(pipeline, None)
-        self.before_steps = 0.0
-        self.labels = self.labels_now()
+        self.room, self.before_steps = 0, 0.0
 
     def take(self, run: Run) -> None:
         pipeline = self.pipeline
+        shortcut = pipeline.cache.get(run.step.name)
+        if shortcut is not None and not run.unusual:
+            shortcut(run.duration)
+        else:
+            pipeline.protect(self._record, run)
+
+    def _record(self, run: Any) -> None:
+        pipeline = self.pipeline
         if not pipeline.started:
             pipeline.start()
-        run.labels = self.labels if run.step.model is None else self.labels_now(run.step.model)
+        run.labels = self.labels_of(run)
         pipeline.emit_step(run)
+        if pipeline.only and not run.unusual:
+            pipeline.cache[run.name] = pipeline.only._step_shortcut(run)
 
 
 class _Traced(Run):
@@ -89,29 +97,29 @@ def idle_call(call: Call | None) -> Call | None:
 
 def begin(step: Step, args: tuple[Any, ...]) -> Run:
     """Start the clock, and make the run current."""
-    call: Any = current.get() or _newest
-    name = step.name
-    if name in call.quick and step.model is None:
+    call: Any = get_frame() or _newest
+    if step.plain_name in call.quick:
         run = Run()
-        run.name = name
+        run.step = step
         run.call = call
     else:
         run = _placed(step, args)
         if run is UNTIMED:
             return run
         call = run.call
-    run.step = step
     run.args = args
-    run.token = current.set(run)
-    run.began = call.clock()
+    run.token = set_frame(run)
+    clock = call.clock
+    run.began = now = clock()
     if call.before_steps is None:
-        call.work_began(run.began)
+        call.before_steps = now - call.began - call.body_read
+        call.inference = True
     return run
 
 
 def _placed(step: Step, args: tuple[Any, ...]) -> Run:
     """Make a run that is nested, traced, new by name, late, or has a model of its own."""
-    call = current.get()
+    call = get_frame()
     parents: tuple[str, ...] = ()
     if isinstance(call, Run):
         outer, call = call, call.call
@@ -126,9 +134,10 @@ def _placed(step: Step, args: tuple[Any, ...]) -> Run:
     pipeline = call.pipeline
     run = _Traced() if pipeline.tracer else Run()
     run.step, run.call, run.parents = step, call, parents
-    run.name = pipeline.labeler.steps.admit(step.name)
+    if (name := pipeline.labeler.steps.admit(step.name)) != step.name:
+        run.step = Step(name, step.model)
     if parents or step.model:
-        call.unusual = True
+        run.unusual = call.unusual = True
         if call.request_id:
             call.step_model = call.step_model or step.model
     if pipeline.tracer:

@@ -111,8 +111,10 @@ def request(
         return
     request_id = kept or idle.pipeline.new_id()
     call = Call(idle.pipeline, request_id)
-    call.model, call.unusual, call.inference = model, model is not None, True
-    call.arrive()
+    call.model, call.inference = model, True
+    with idle.pipeline.store.lock:
+        call.in_flight = idle.pipeline.in_flight[idle.pipeline.fixed]
+        call.in_flight[0] += 1.0
     token = current.set(call)
     error = None
     try:
@@ -122,8 +124,8 @@ def request(
         raise
     finally:
         if not call.done:
-            call.outcome = "ok" if error is None else "error" if error else "cancelled"
-            call.pipeline.protect(call.finish)
+            outcome = "ok" if error is None else "error" if error else "cancelled"
+            call.pipeline.protect(call.finish, outcome)
         call.close()
         with suppress(ValueError):  # A generator can end the block in another context.
             current.reset(token)

@@ -23,7 +23,9 @@ class _Wait:
         # Outside a request, or after its reply, a wait shows in the gauge and nowhere else.
         self._open = set() if call.done else call.extras().waits
         if not call.done:
-            call.work_began(self._began)
+            if call.before_steps is None:
+                call.before_steps = self._began - call.began - call.body_read
+                call.inference = True
             if pipeline.tracer:
                 pipeline.guard(pipeline.tracer.wait_began, call)
         with pipeline.store.lock:
@@ -86,7 +88,7 @@ class Batch(Call):
 
     def __init__(self, pipeline: Pipeline, requests: tuple[Call, ...]) -> None:
         super().__init__(pipeline, None)
-        self.requests = requests
+        self.requests, self.room = requests, 0
 
     def members(self) -> tuple[Call, ...]:
         return () if self.closed else self.requests

@@ -1,5 +1,6 @@
 """What an exporter is: the public protocol, and the private hooks of the built-in ones."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from .host import Host
@@ -60,6 +61,18 @@ class BuiltIn:
         valid only during the call.
         """
         return False
+
+    def _request_shortcut(self, example: RequestRecord) -> Callable[[Any], None] | None:
+        """Return a faster `on_request`, for usual requests that differ from this one only in times.
+
+        It is called with the store's lock held, and reads only `duration`, `body_read`,
+        `before_steps`, and each step's name and `duration`.
+        """
+        return None
+
+    def _step_shortcut(self, example: StepRecord) -> Callable[[float], None] | None:
+        """Return a faster `on_step`, which takes the duration of another such step."""
+        return None
 
     def _bind(self, host: Host) -> None:
         """Learn the recorder. No file, thread or port yet: this may be a preloading master."""

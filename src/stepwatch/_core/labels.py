@@ -61,8 +61,6 @@ class Labeler:
         self._most_trusted = len(declared) + 2 * schema.max_label_sets
         self._cap = Cap(self.limit)
         self._sets: dict[Values, Labels] = {}
-        # By the client's model: the labels of a request that says nothing else of itself.
-        self.usual: dict[Model | None, Labels] = {}
         self._store, self._faults = store, faults
 
     def labels(self, model: Model, extra: Values) -> Labels:
@@ -84,14 +82,11 @@ class Labeler:
             )
         return self._sets[admitted]
 
-    def remember(self, claimed: Model | None, labels: Labels) -> None:
-        """Add to `usual`, unless a later reply could change these labels, or they are folded."""
-        if labels is self._sets.get((self.model or claimed or UNKNOWN) + self.unset) and (
-            self.model or claimed is None or claimed in self.trusted
-        ):
-            if len(self.usual) > self._most_trusted:
-                self.usual.clear()
-            self.usual[claimed] = labels
+    def is_settled(self, claimed: Model | None, labels: Labels) -> bool:
+        """Tell whether every later request that says nothing else will get these labels too."""
+        model = self.model or claimed or UNKNOWN
+        trusted = model is UNKNOWN or model in self.trusted
+        return trusted and labels is self._sets.get(model + self.unset)
 
     def from_client(self, claimed: Model, *, accepted: bool) -> Model | None:
         """Return as much of a client's model as is trusted. A 2xx reply has `accepted` it."""

@@ -37,12 +37,15 @@ class Pipeline:
         self.clock, self.new_id = clock, new_id
         self.services: list[Service] = []
         self.idle: Any = None  # Capture's stand-in for a request, for steps outside any.
+        # Capture's shortcuts. They hold cells and exporters, so this is emptied when those change.
+        self.cache: dict[object, Any] = {}
         self.connect(exporters)
         self._reset()
         watch_forks(self._reset)
 
     def _reset(self) -> None:
         self.started = self._start_failed = False
+        self.cache.clear()
         self._lifespans = 0
         self._starting = threading.RLock()
 
@@ -52,6 +55,9 @@ class Pipeline:
         self.tracer: Tracer | None = next((e._tracer for e in self._built_in if e._tracer), None)
         self.quick: Set[str] = frozenset() if self.tracer else self.labeler.steps.known
         self.emit_request, self.emit_step = self._emitter("on_request"), self._emitter("on_step")
+        alone = self._built_in[0] if len(self._built_in) == len(exporters) == 1 else None
+        self.only = alone if alone and alone._reads_drafts() else None  # may offer shortcuts
+        self.cache.clear()
 
     def _emitter(self, method: str) -> Callable[[Any], None]:
         """Return a function that gives a draft to each exporter, frozen once if any needs that."""
@@ -135,6 +141,7 @@ class Pipeline:
         """Flush the exporters and stop the services. The numbers stay, and use starts it again."""
         with self._starting:
             self.started = False
+            self.cache.clear()
             _running.discard(self)
             for each in (*self.services, *self.exporters):
                 if close := getattr(each, "close", None):

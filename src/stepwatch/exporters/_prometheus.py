@@ -1,7 +1,7 @@
 """Prometheus metrics, added up across a server's processes."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import fsum
 from typing import Any
 
@@ -18,8 +18,9 @@ from .._store import DROPPED, Snapshot, Table, Values
 from . import _exemplars, _kserve
 from ._metrics import LEGACY_HELP, Specs
 
-_STATUS: dict[int | None, str] = {status: str(status) for status in range(100, 1000)}
-_STATUS[None] = ""
+
+def _request_key(record: RequestRecord) -> tuple[Any, ...]:
+    return record.labels.key, record.method, record.route, str(record.status or ""), record.outcome
 
 
 class PrometheusExporter(page.Source):
@@ -78,24 +79,15 @@ class PrometheusExporter(page.Source):
         self._request_exemplars = store.table(_exemplars.spec_for(specs.requests))
 
     def on_request(self, record: RequestRecord, /) -> None:
-        bounds, labels, seconds = self._bounds, record.labels.key, record.duration
-        key = labels, record.method, record.route, _STATUS[record.status], record.outcome
-        lock = self._store.lock
-        lock.acquire()  # Half the cost of `with`.
-        try:
-            cells = self._requests[key]
-            cells[bisect_left(bounds, seconds)] += 1.0
-            cells[-1] += seconds
+        labels, key = record.labels.key, _request_key(record)
+        with self._store.lock:
+            self._requests.observe(key, record.duration)
             if self._openmetrics:
                 self._remember(self._request_exemplars, key, record)
             if not record.inference:
                 return
             for step in record.steps:
-                if step.labels is None:  # A draft of the usual kind.
-                    cells = self._steps[labels, step.name]
-                    cells[bisect_left(bounds, step.duration)] += 1.0
-                    cells[-1] += step.duration
-                elif not step.shared:
+                if not step.shared:
                     self._add_step(step)
             if self._legacy_counters and record.status != 404:
                 cells = self._legacy[labels[:3]]
@@ -110,28 +102,67 @@ class PrometheusExporter(page.Source):
                 self._first_chunk.observe(labels, record.first_chunk)
             if record.tokens is not None:
                 self._tokens[labels][0] += record.tokens
-                if record.time_per_token is not None:
-                    self._per_token.observe(labels, record.time_per_token)
-        finally:
-            lock.release()
+            if record.time_per_token is not None:
+                self._per_token.observe(labels, record.time_per_token)
 
     def on_step(self, record: StepRecord, /) -> None:
-        key, seconds = (record.labels.key, record.name), record.duration
-        inner = record.parents and _kserve.is_inside_its_kind(record.name, record.parents)
-        lock = self._store.lock
-        lock.acquire()
-        try:
-            cells = self._inner_steps[key] if inner else self._steps[key]
-            cells[bisect_left(self._bounds, seconds)] += 1.0
-            cells[-1] += seconds
-            if record.error_type:
-                self._errors[*key, record.error_type][0] += 1.0
-            if self._openmetrics:
-                self._remember(self._step_exemplars, key, record)
-        finally:
-            lock.release()
+        with self._store.lock:
+            self._add_step(record)
 
-    _add_step = on_step  # A subclass's `on_step` is not to see the steps of requests.
+    def _add_step(self, step: StepRecord) -> None:
+        key = step.labels.key, step.name
+        inner = step.parents and _kserve.is_inside_its_kind(step.name, step.parents)
+        (self._inner_steps if inner else self._steps).observe(key, step.duration)
+        if step.error_type:
+            self._errors[*key, step.error_type][0] += 1.0
+        if self._openmetrics:
+            self._remember(self._step_exemplars, key, step)
+
+    def _request_shortcut(self, example: RequestRecord) -> Callable[[Any], None] | None:
+        bounds, steps, labels = self._bounds, self._steps, example.labels.key
+        requests, legacy = self._requests.get(_request_key(example)), self._legacy.get(labels[:3])
+        wants_legacy = example.inference and self._legacy_counters
+        if requests is None or example.outcome != "ok" or (wants_legacy and legacy is None):
+            return None
+
+        by_name: dict[str, memoryview[float]] = {}
+
+        def add(draft: Any) -> None:
+            duration = draft.duration
+            requests[bisect_left(bounds, duration)] += 1.0
+            requests[-1] += duration
+            for run in draft.steps:
+                try:
+                    cells = by_name[run.step.name]
+                except KeyError:
+                    cells = steps[labels, run.name]
+                    if (labels, run.name) in steps:  # Not if the disk is full.
+                        by_name[run.name] = cells
+                seconds = run.duration
+                cells[bisect_left(bounds, seconds)] += 1.0
+                cells[-1] += seconds
+            if legacy is not None:
+                legacy[0] += 1.0
+                legacy[1] += (duration - draft.body_read) * 1e6
+                legacy[2] += (draft.before_steps or 0.0) * 1e6
+
+        return add
+
+    def _step_shortcut(self, example: StepRecord) -> Callable[[float], None] | None:
+        bounds, lock = self._bounds, self._store.lock
+        cells = self._steps.get((example.labels.key, example.name))
+        if cells is None:
+            return None
+
+        def add(seconds: float) -> None:
+            lock.acquire()  # Half the cost of `with`.
+            try:
+                cells[bisect_left(bounds, seconds)] += 1.0
+                cells[-1] += seconds
+            finally:
+                lock.release()
+
+        return add
 
     def _on_batch(self, labels: Labels, size: int) -> None:
         with self._store.lock:

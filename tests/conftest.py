@@ -1,0 +1,47 @@
+import os
+
+import pytest
+
+from stepwatch._capture.runs import make_newest
+from stepwatch._core.pipeline import Pipeline
+from stepwatch.testing import CapturingExporter, FakeClock
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture
+def seen():
+    return CapturingExporter()
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch):
+    """No test inherits a recorder, or the developer's own settings."""
+    for name in list(os.environ):
+        if name.startswith(("STEPWATCH_", "OTEL_", "TS_", "PROMETHEUS_", "METRICS_LOCATION")):
+            monkeypatch.delenv(name)
+    make_newest(None)
+
+
+@pytest.fixture(autouse=True)
+def internal_errors(monkeypatch):
+    """Faults of ours never raise, so they would pass unseen. A test that wants one clears this."""
+    faults = []
+    report = Pipeline.internal_error
+
+    def remember(pipeline, fault):
+        faults.append(fault)
+        report(pipeline, fault)
+
+    monkeypatch.setattr(Pipeline, "internal_error", remember)
+    yield faults
+    if faults:
+        raise faults[0]

@@ -1,0 +1,249 @@
+"""What the tests share: in-process calls, scrapes, real servers and a real Prometheus."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import anyio
+import httpx
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "docs" / "examples"
+APPS = ROOT / "tests" / "apps"
+
+
+@dataclass
+class Reply:
+    messages: list = field(default_factory=list)
+
+    @property
+    def status(self):
+        return self.messages[0]["status"]
+
+    @property
+    def body(self):
+        return b"".join(message.get("body", b"") for message in self.messages)
+
+    def header(self, name):
+        """Return every value of a header."""
+        headers = self.messages[0]["headers"]
+        return [value.decode() for key, value in headers if key.lower() == name.encode()]
+
+
+def http_scope(method="GET", path="/", headers=(), **more):
+    path, _, query = path.partition("?")
+    pairs = headers.items() if isinstance(headers, dict) else headers
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "http_version": "1.1",
+        "method": method,
+        "scheme": "http",
+        "path": path,
+        "raw_path": path.encode(),
+        "root_path": "",
+        "query_string": query.encode(),
+        "headers": [tuple(p.encode() if isinstance(p, str) else p for p in pair) for pair in pairs],
+        "client": ("127.0.0.1", 50000),
+        "server": ("127.0.0.1", 80),
+        **more,
+    }
+
+
+async def call(app, method="GET", path="/", *, headers=(), body=b"", reply=None, **scope):
+    """Call an app as a server would. `body` may be a list of chunks. Exceptions propagate."""
+    reply = Reply() if reply is None else reply
+    chunks = list(body) if isinstance(body, list) else [body]
+
+    async def receive():
+        if not chunks:
+            await anyio.sleep_forever()
+        return {"type": "http.request", "body": chunks.pop(0), "more_body": bool(chunks)}
+
+    async def send(message):
+        reply.messages.append(message)
+
+    await app(http_scope(method, path, headers, **scope), receive, send)
+    return reply
+
+
+async def answer(send, status=200, body=b"ok", headers=()):
+    await send({"type": "http.response.start", "status": status, "headers": list(headers)})
+    await send({"type": "http.response.body", "body": body})
+
+
+class Scrape:
+    """A scrape's samples under their names as printed. prometheus-client's parser renames some."""
+
+    def __init__(self, text):
+        self.text = text.decode() if isinstance(text, bytes) else text
+        self.samples = []
+        for line in self.text.split("\n"):
+            if line and not line.startswith("#"):
+                name, labels, value = re.match(
+                    r"([\w:]+)(?:\{(.*?)\})? ([^ ]+)( .*)?$", line
+                ).group(1, 2, 3)
+                pairs = dict(re.findall(r'(\w+)="((?:[^"\\]|\\.)*)"', labels or ""))
+                self.samples.append((name, pairs, float(value)))
+
+    def series(self, name, /, **labels):
+        return [
+            (pairs, value)
+            for each, pairs, value in self.samples
+            if each == name and labels.items() <= pairs.items()
+        ]
+
+    def total(self, name, /, **labels):
+        return sum(value for _, value in self.series(name, **labels))
+
+    def by(self, name, label, /, **labels):
+        """Return totals by one label's value."""
+        totals = {}
+        for pairs, value in self.series(name, **labels):
+            totals[pairs[label]] = totals.get(pairs[label], 0) + value
+        return totals
+
+
+async def scrape(app):
+    return Scrape((await call(app, "GET", "/metrics")).body)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(check, seconds=30):
+    """Return the first true result of `check`. A connection error counts as a false one."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(httpx.TransportError, ConnectionError):
+            if result := check():
+                return result
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    log_path: Path
+    client: httpx.Client  # opens a connection for each request, so that workers share them
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def scrape(self):
+        return Scrape(self.client.get("/metrics").raise_for_status().text)
+
+    def stop(self):
+        """Stop it as a user would, then kill whatever is left of its process group."""
+        if self.process.poll() is None:
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(20)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@contextmanager
+def serve(*command, cwd=APPS, env=None, program=sys.executable, ready="/ready"):
+    """Run `program *command` until the block ends. `{port}` in an argument is a free port.
+
+    Waits for any reply to a GET of `ready`, which counts as a request.
+    """
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    arguments = [str(part).replace("{port}", str(port)) for part in command]
+    limits = httpx.Limits(max_keepalive_connections=0)
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        httpx.Client(base_url=url, timeout=30, limits=limits, trust_env=False) as client,
+    ):
+        process = subprocess.Popen(
+            [program, *arguments],
+            cwd=cwd,
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        server = Server(process, url, Path(log.name), client)
+        try:
+            eventually(lambda: process.poll() is not None or client.get(ready) is not None, 90)
+            assert process.poll() is None, "the server did not start"
+            yield server
+        except BaseException:
+            print(server.log)
+            raise
+        finally:
+            server.stop()
+
+
+def uvicorn(app, *options, **keywords):
+    return serve("-m", "uvicorn", app, "--port", "{port}", "--no-access-log", *options, **keywords)
+
+
+def run_script(folder, source, *, env=None, check=True):
+    """Run source code as a main script in a fresh interpreter."""
+    script = Path(folder, "script.py")
+    script.write_text(textwrap.dedent(source))
+    result = subprocess.run(
+        [sys.executable, script],
+        cwd=folder,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def require(program):
+    """Return a program's path. Without it, skip the test, or fail it in CI."""
+    if path := shutil.which(program):
+        return path
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+
+
+@contextmanager
+def prometheus(folder, *targets, flags=(), **config):
+    """Run a real Prometheus that scrapes these URLs. Yields `query(promql, api=, **params)`."""
+    job = {"job_name": "app", "static_configs": [{"targets": [t.split("//")[1] for t in targets]}]}
+    every = {"scrape_interval": "250ms", "evaluation_interval": "250ms"}
+    path = Path(folder, "prometheus.yml")
+    path.write_text(json.dumps({"global": every, "scrape_configs": [job], **config}))
+    with serve(
+        f"--config.file={path}",
+        f"--storage.tsdb.path={folder}/data",
+        "--web.listen-address=127.0.0.1:{port}",
+        *flags,
+        program=require("prometheus"),
+    ) as server:
+        eventually(lambda: server.client.get("/-/ready").is_success)
+
+        def query(promql, api="query", **params):
+            reply = server.client.get(f"/api/v1/{api}", params={"query": promql, **params})
+            assert reply.is_success, reply.text
+            data = reply.json()["data"]
+            return data["result"] if isinstance(data, dict) else data
+
+        eventually(lambda: len(query("up == 1")) == len(targets))
+        yield query

@@ -1,0 +1,199 @@
+"""The Grafana dashboard. Its queries read raw metrics, so it works without the recording rules."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_Json = dict[str, Any]
+
+_SOURCE = {"type": "prometheus", "uid": "${datasource}"}
+_HOST = 'hostname=~"$host"'
+_CHOSEN = f'model_name=~"$model", model_version=~"$version", {_HOST}'
+_MODEL = "model_name, model_version"
+_STEP = f"{_MODEL}, step"
+_MODEL_LEGEND = "{{model_name}}:{{model_version}}"
+_STEP_LEGEND = _MODEL_LEGEND + " {{step}}"
+_REQUESTS = "stepwatch_request_duration_seconds"
+_STEPS = "stepwatch_step_duration_seconds"
+_QUEUE = "stepwatch_queue_duration_seconds"
+_PERCENTILES = (50, 95, 99)
+_GRID_WIDTH, _PANEL_HEIGHT = 24, 8
+
+
+def model() -> _Json:
+    """Return the dashboard's JSON model."""
+    return {
+        "uid": "stepwatch",
+        "title": "Stepwatch",
+        "tags": ["stepwatch"],
+        "schemaVersion": 39,
+        "graphTooltip": 1,  # One crosshair for all panels.
+        "refresh": "30s",
+        "time": {"from": "now-1h", "to": "now"},
+        "templating": {"list": _variables()},
+        "panels": [{"id": at, **panel} for at, panel in enumerate(_laid_out(_rows()), 1)],
+    }
+
+
+def _variables() -> list[_Json]:
+    return [
+        {"name": "datasource", "label": "Data source", "type": "datasource", "query": "prometheus"},
+        _variable("model", "model_name", 'model_name!=""'),
+        _variable("version", "model_version", 'model_name=~"$model"'),
+        _variable("host", "hostname", 'model_name=~"$model", model_version=~"$version"'),
+    ]
+
+
+def _variable(name: str, label: str, matchers: str) -> _Json:
+    return {
+        "name": name,
+        "label": name.capitalize(),
+        "type": "query",
+        "datasource": _SOURCE,
+        "query": f"label_values({_REQUESTS}_count{{{matchers}}}, {label})",
+        "refresh": 2,  # When the time range changes.
+        "sort": 1,
+        "multi": True,
+        "includeAll": True,
+        "allValue": ".+",  # Not ".*", which would take in health checks: they have no model.
+        "current": {"text": "All", "value": "$__all"},
+    }
+
+
+def _rows() -> dict[str, list[_Json]]:
+    requests, seconds = _rate(f"{_REQUESTS}_count"), _rate(f"{_REQUESTS}_sum")
+    errors = _rate(f"{_REQUESTS}_count", where=f'{_CHOSEN}, outcome="error"')
+    step_seconds = _rate(f"{_STEPS}_sum", _STEP)
+    legacy = _rate("ts_inference_requests_total")
+    return {
+        "Where the time goes": [
+            _panel(
+                "Each step's share of request time",
+                "percentunit",
+                {_STEP_LEGEND: f"{step_seconds} / on ({_MODEL}) group_left {seconds}"},
+                "A nested step is also part of the step around it, and parallel steps overlap, so "
+                "shares can add up to more than 100%. A batch's step counts once.",
+            ),
+            _percentiles("Request duration", _REQUESTS),
+        ],
+        "Steps": [
+            _panel(f"Step duration, p{p}", "s", {_STEP_LEGEND: _percentile(p, _STEPS, _STEP)})
+            for p in _PERCENTILES
+        ],
+        "Traffic and errors": [
+            _panel(
+                "Requests by outcome",
+                "reqps",
+                {_MODEL_LEGEND + " {{outcome}}": _rate(f"{_REQUESTS}_count", f"{_MODEL}, outcome")},
+            ),
+            _panel(
+                "Error ratio",
+                "percentunit",
+                # A model that has never failed has no series of errors.
+                {_MODEL_LEGEND: f"({errors} or 0 * {requests}) / {requests}"},
+                "5xx replies and exceptions. 4xx replies and cancelled requests are not errors.",
+            ),
+            _panel(
+                "Steps that raised",
+                "ops",
+                {
+                    _STEP_LEGEND + " {{error_type}}": _rate(
+                        "stepwatch_step_errors_total", f"{_STEP}, error_type"
+                    )
+                },
+            ),
+        ],
+        "Queues": [
+            _percentiles("Queue time", _QUEUE),
+            _panel(
+                "Queue's share of request time",
+                "percentunit",
+                {_MODEL_LEGEND: f"{_rate(f'{_QUEUE}_sum')} / {seconds}"},
+                "Only the waits that the app declares, with queued() or enqueue().",
+            ),
+            _panel(
+                "Requests now",
+                "short",
+                {
+                    "in flight": f"sum(stepwatch_requests_in_flight{{{_HOST}}})",
+                    "waiting": f"sum(stepwatch_requests_waiting{{{_HOST}}})",
+                },
+                "For all models on the chosen hosts.",
+            ),
+            _panel(
+                "Mean batch size",
+                "short",
+                {
+                    _MODEL_LEGEND: f"{_rate('stepwatch_batch_size_sum')} / "
+                    + _rate("stepwatch_batch_size_count")
+                },
+            ),
+        ],
+        "Streams": [
+            _percentiles("Time to first chunk", "stepwatch_time_to_first_chunk_seconds"),
+            _percentiles("Time per output token", "stepwatch_time_per_output_token_seconds"),
+            _panel(
+                "Output tokens a second",
+                "short",
+                {_MODEL_LEGEND: _rate("stepwatch_output_tokens_total")},
+            ),
+        ],
+        "TorchServe's counters": [
+            _panel("Inference requests", "reqps", {_MODEL_LEGEND: legacy}),
+            *(
+                _panel(
+                    f"Mean {kind} latency",
+                    "µs",
+                    {_MODEL_LEGEND: f"{_rate(f'ts_{kind}_latency_microseconds')} / {legacy}"},
+                    "Failed requests are counted but add no time, so they lower this mean.",
+                )
+                for kind in ("inference", "queue")
+            ),
+        ],
+        "Stepwatch": [
+            _panel(
+                "Dropped, folded or failed",
+                "ops",
+                {"{{reason}}": _rate("stepwatch_dropped_total", "reason", where="")},
+                "For all models and hosts. Above zero, the other panels may lack something.",
+            ),
+        ],
+    }
+
+
+def _rate(metric: str, by: str = _MODEL, *, where: str = _CHOSEN) -> str:
+    return f"sum by ({by}) (rate({metric}{{{where}}}[$__rate_interval]))"
+
+
+def _percentile(percent: int, histogram: str, by: str = _MODEL) -> str:
+    return f"histogram_quantile({percent / 100}, {_rate(f'{histogram}_bucket', f'{by}, le')})"
+
+
+def _percentiles(title: str, histogram: str) -> _Json:
+    queries = {f"{_MODEL_LEGEND} p{p}": _percentile(p, histogram) for p in _PERCENTILES}
+    return _panel(title, "s", queries, "Estimated from buckets.")
+
+
+def _panel(title: str, unit: str, queries: dict[str, str], description: str = "") -> _Json:
+    """Return a graph of `queries`, which are keyed by their legends."""
+    return {
+        "type": "timeseries",
+        "title": title,
+        "description": description,
+        "datasource": _SOURCE,
+        "fieldConfig": {"defaults": {"unit": unit, "min": 0}, "overrides": []},
+        "options": {"tooltip": {"mode": "multi", "sort": "desc"}},
+        "targets": [
+            {"refId": chr(ord("A") + at), "expr": query, "legendFormat": legend}
+            for at, (legend, query) in enumerate(queries.items())
+        ],
+    }
+
+
+def _laid_out(rows: dict[str, list[_Json]]) -> Iterator[_Json]:
+    for at, (title, panels) in enumerate(rows.items()):
+        top, width = at * (_PANEL_HEIGHT + 1), _GRID_WIDTH // len(panels)
+        heading = {"x": 0, "y": top, "w": _GRID_WIDTH, "h": 1}
+        yield {"type": "row", "title": title, "collapsed": False, "panels": [], "gridPos": heading}
+        for column, panel in enumerate(panels):
+            place = {"x": column * width, "y": top + 1, "w": width, "h": _PANEL_HEIGHT}
+            yield {**panel, "gridPos": place}

@@ -1,0 +1,103 @@
+# Prometheus rules for Stepwatch. List this file under `rule_files`, and adjust the thresholds.
+# `model_name!=""` leaves out health checks and other requests that ran no model.
+groups:
+  # One group, so that each alert reads what was recorded in the same evaluation.
+  - name: stepwatch
+    rules:
+      - record: model:stepwatch_requests:rate5m
+        expr: |
+          sum by (job, model_name, model_version) (
+            rate(stepwatch_request_duration_seconds_count{model_name!=""}[5m]))
+
+      - record: model:stepwatch_request_seconds:rate5m
+        expr: |
+          sum by (job, model_name, model_version) (
+            rate(stepwatch_request_duration_seconds_sum{model_name!=""}[5m]))
+
+      - record: model:stepwatch_request_errors:ratio_rate5m
+        expr: |
+          (
+            sum by (job, model_name, model_version) (
+              rate(stepwatch_request_duration_seconds_count{model_name!="", outcome="error"}[5m]))
+            or 0 * model:stepwatch_requests:rate5m
+          ) / (model:stepwatch_requests:rate5m > 0)
+
+      - record: model:stepwatch_request_duration_seconds:p99_5m
+        expr: |
+          histogram_quantile(0.99, sum by (job, model_name, model_version, le) (
+            rate(stepwatch_request_duration_seconds_bucket{model_name!=""}[5m])))
+
+      - record: model:stepwatch_queue_share:ratio_rate5m
+        expr: |
+          sum by (job, model_name, model_version) (rate(stepwatch_queue_duration_seconds_sum[5m]))
+          / (model:stepwatch_request_seconds:rate5m > 0)
+
+      - record: step:stepwatch_step_duration_seconds:mean5m
+        expr: |
+          sum by (job, model_name, model_version, step) (
+            rate(stepwatch_step_duration_seconds_sum[5m]))
+          / (sum by (job, model_name, model_version, step) (
+            rate(stepwatch_step_duration_seconds_count[5m])) > 0)
+
+      - record: step:stepwatch_step_duration_seconds:p99_5m
+        expr: |
+          histogram_quantile(0.99, sum by (job, model_name, model_version, step, le) (
+            rate(stepwatch_step_duration_seconds_bucket[5m])))
+
+      - record: step:stepwatch_step_share:ratio_rate5m
+        expr: |
+          sum by (job, model_name, model_version, step) (
+            rate(stepwatch_step_duration_seconds_sum[5m]))
+          / ignoring (step) group_left () (model:stepwatch_request_seconds:rate5m > 0)
+
+      # With under one request in 10 seconds, a few requests would decide a ratio or a mean.
+      - alert: StepwatchRequestsFailing
+        expr: |
+          model:stepwatch_request_errors:ratio_rate5m > 0.05
+          and model:stepwatch_requests:rate5m >= 0.1
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of requests to
+            {{ $labels.model_name }}:{{ $labels.model_version }} fail.
+
+      # The baseline ends an hour ago, so that a slowdown does not raise it at once.
+      - alert: StepwatchStepSlowedDown
+        expr: |
+          step:stepwatch_step_duration_seconds:mean5m
+            / avg_over_time(step:stepwatch_step_duration_seconds:mean5m[6h] offset 1h) > 2
+          and step:stepwatch_step_share:ratio_rate5m > 0.2
+          and ignoring (step) model:stepwatch_requests:rate5m >= 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.step }} of {{ $labels.model_name }}:{{ $labels.model_version }} takes
+            {{ $value | printf "%.1f" }} times as long as it did.
+
+      - alert: StepwatchRequestsQueueing
+        expr: |
+          model:stepwatch_queue_share:ratio_rate5m > 0.5
+          and model:stepwatch_requests:rate5m >= 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Requests to {{ $labels.model_name }}:{{ $labels.model_version }} spend
+            {{ $value | humanizePercentage }} of their time in a queue.
+
+      # A reason's series begins with its first drop, which increase() cannot see.
+      - alert: StepwatchDataDropped
+        expr: |
+          increase(stepwatch_dropped_total[15m]) > 0
+          or (stepwatch_dropped_total > 0 unless stepwatch_dropped_total offset 15m)
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Stepwatch on {{ $labels.instance }} dropped, folded or failed at something:
+            {{ $labels.reason }}.

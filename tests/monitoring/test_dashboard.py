@@ -1,0 +1,117 @@
+"""The dashboard's queries and the rules, in a real Prometheus that scrapes the examples."""
+
+import json
+import math
+import re
+import socket
+from string import Template
+
+import pytest
+import yaml
+
+from stepwatch._cli.monitoring import dashboard, rules
+from support import EXAMPLES, eventually, prometheus, uvicorn
+
+BOARD = json.loads(dashboard())
+PANELS = {panel["title"]: panel for panel in BOARD["panels"] if panel["type"] != "row"}
+VARIABLES = {each["name"]: each for each in BOARD["templating"]["list"] if each["type"] == "query"}
+
+
+def filled(promql, **chosen):
+    """Fill in variables as Grafana does. One that the dashboard lacks is an error."""
+    everything = {name: variable["allValue"] for name, variable in VARIABLES.items()}
+    return Template(promql).substitute({**everything, "__rate_interval": "5m", **chosen})
+
+
+@pytest.fixture(scope="module")
+def query(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    (folder / "rules.yml").write_text(rules())
+    with (
+        uvicorn("digits:app", cwd=EXAMPLES) as digits,
+        uvicorn("batching:app", cwd=EXAMPLES) as batching,
+        prometheus(folder, digits.url, batching.url, rule_files=["rules.yml"]) as query,
+    ):
+        # A rate needs a scrape before the traffic that it shows, and one after.
+        for rounds in (1, 2, 3):
+            for pixels in (64, 1):
+                digits.client.post("/v1/models/digits:predict", json={"instances": [[0] * pixels]})
+            batching.client.post("/v2/models/counter/infer", json={"text": "a b"})
+            batching.client.post("/v1/completions", json={"prompt": "a b c", "model": "echo"})
+            eventually(lambda n=4 * rounds: query(f"sum(ts_inference_requests_total) == {n}"))
+        yield query
+
+
+def shown(query, title, **chosen):
+    """Return a panel's lines by their legends."""
+    lines = {}
+    for target in PANELS[title]["targets"]:
+        found = query(filled(target["expr"], **chosen))
+        for series in found:
+            legend = target["legendFormat"].replace("{{", "{").replace("}}", "}")
+            legend = legend.format(**series["metric"])
+            assert legend not in lines
+            lines[legend] = float(series["value"][1])
+    return lines
+
+
+@pytest.mark.parametrize("title", PANELS)
+def test_every_query_of_a_panel_returns_numbers(query, title):
+    assert all(query(filled(target["expr"])) for target in PANELS[title]["targets"])
+    values = shown(query, title).values()
+    assert all(math.isfinite(value) and value >= 0 for value in values)
+    if title not in ("Error ratio", "Requests now", "Dropped, folded or failed"):
+        assert min(values) > 0
+
+
+@pytest.mark.parametrize("title", [title for title in PANELS if "Dropped" not in title])
+def test_a_panel_follows_the_variables(query, title):
+    for name in ["host"] if title == "Requests now" else VARIABLES:
+        assert shown(query, title, **{name: "another"}) == {}
+
+
+def test_variables_offer_what_was_served(query):
+    def options(name, **chosen):
+        call = filled(VARIABLES[name]["query"], **chosen)
+        selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", call).groups()
+        return query("", api=f"label/{label}/values", **{"match[]": selector})
+
+    assert options("model") == ["counter", "digits", "echo"]
+    assert options("version") == ["1", "default"]
+    assert options("version", model="digits") == ["1"]
+    assert options("host") == [socket.gethostname()]
+
+
+def test_panels_show_the_traffic_that_was_sent(query):
+    shares = shown(query, "Each step's share of request time", model="(counter|echo)")
+    steps = {"counter:default preprocess", "counter:default predict", "echo:default generate"}
+    assert shares.keys() == steps
+    assert shares["counter:default preprocess"] < shares["counter:default predict"] < 1
+    assert shown(query, "Error ratio") == {"counter:default": 0, "digits:1": 0, "echo:default": 0}
+    outcomes = shown(query, "Requests by outcome", model="digits")
+    assert outcomes.keys() == {"digits:1 ok", "digits:1 client_error"}
+    assert shown(query, "Mean batch size") == {"counter:default": pytest.approx(1)}
+
+
+def test_every_metric_that_the_rules_read_or_record_has_data(query):
+    [group] = yaml.safe_load(rules())["groups"]
+    text = " ".join(f"{rule.get('record', '')} {rule['expr']}" for rule in group["rules"])
+    names = set(re.findall(r"[\w:]*stepwatch_[\w:]+", text))
+    assert {"stepwatch_dropped_total", "model:stepwatch_requests:rate5m"} <= names
+    for name in names:
+        eventually(lambda name=name: query(f"{name} >= 0"), 10)
+
+
+def test_panels_use_the_chosen_data_source_and_do_not_overlap():
+    source = BOARD["templating"]["list"][0]
+    assert (source["type"], source["query"]) == ("datasource", "prometheus")
+    for each in [*PANELS.values(), *VARIABLES.values()]:
+        assert each["datasource"] == {"type": "prometheus", "uid": f"${{{source['name']}}}"}
+    assert len({panel["id"] for panel in BOARD["panels"]}) == len(BOARD["panels"])
+    cells = [
+        (box["x"] + x, box["y"] + y)
+        for box in (panel["gridPos"] for panel in BOARD["panels"])
+        for x in range(box["w"])
+        for y in range(box["h"])
+    ]
+    assert sorted(cells) == [(x, y) for x in range(24) for y in range(len(cells) // 24)]

@@ -1,0 +1,170 @@
+"""The rules, under promtool, on made-up series with one sample a minute."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from stepwatch._cli.monitoring import rules
+from support import require
+
+MODEL = {"job": "app", "model_name": "resnet", "model_version": "3"}
+REQUESTS = "stepwatch_request_duration_seconds"
+STEPS = "stepwatch_step_duration_seconds"
+
+
+def selector(name, labels):
+    return name + "{" + ",".join(f'{key}="{value}"' for key, value in labels.items()) + "}"
+
+
+def series(name, values, **labels):
+    return {"series": selector(name, {**MODEL, **labels}), "values": values}
+
+
+def counter(name, rise, then=None, **labels):
+    """Rises by so much a minute for two hours, and by `then` for one more."""
+    then = rise if then is None else then
+    return series(name, f"0+{rise}x119 {rise * 120}+{then}x60", **labels)
+
+
+def failing(ok, errors, outcome="error", **labels):
+    return [
+        counter(f"{REQUESTS}_count", ok + errors, ok, outcome="ok", **labels),
+        counter(f"{REQUESTS}_count", 0, errors, outcome=outcome, **labels),
+    ]
+
+
+def slowing(before, after, requests=60):
+    """Requests take 600 seconds a minute, of which predict takes `before` and then `after`."""
+    return [
+        counter(f"{REQUESTS}_count", requests),
+        counter(f"{REQUESTS}_sum", 600),
+        counter(f"{STEPS}_count", requests, step="predict"),
+        counter(f"{STEPS}_sum", before, after, step="predict"),
+        counter(f"{STEPS}_count", requests, step="preprocess"),
+        counter(f"{STEPS}_sum", 200, step="preprocess"),
+    ]
+
+
+def queueing(seconds, requests=60):
+    return [
+        counter(f"{REQUESTS}_count", requests),
+        counter(f"{REQUESTS}_sum", 600),
+        counter("stepwatch_queue_duration_seconds_sum", 6, seconds),
+    ]
+
+
+DROP = {"instance": "a:80", "reason": "log_queue_full"}
+
+
+def dropping(values):
+    return [{"series": selector("stepwatch_dropped_total", DROP), "values": values}]
+
+
+# Each alert's labels and summary when it fires.
+FIRED = {
+    "RequestsFailing": ({**MODEL, "severity": "critical"}, "10% of requests to resnet:3 fail."),
+    "StepSlowedDown": (
+        {**MODEL, "step": "predict", "severity": "warning"},
+        "predict of resnet:3 takes 3.0 times as long as it did.",
+    ),
+    "RequestsQueueing": (
+        {**MODEL, "severity": "warning"},
+        "Requests to resnet:3 spend 75% of their time in a queue.",
+    ),
+    "DataDropped": (
+        {**DROP, "severity": "warning"},
+        "Stepwatch on a:80 dropped, folded or failed at something: log_queue_full.",
+    ),
+}
+CASES = {
+    "a tenth fail": ("RequestsFailing", failing(90, 10), 140, True),
+    "a tenth have just begun to fail": ("RequestsFailing", failing(90, 10), 128, False),
+    "a few fail": ("RequestsFailing", failing(96, 4), 140, False),
+    "clients are at fault": ("RequestsFailing", failing(50, 50, "client_error"), 140, False),
+    "one of two fails": ("RequestsFailing", failing(1, 1), 140, False),
+    "health checks fail": ("RequestsFailing", failing(0, 60, model_name=""), 140, False),
+    "a large step triples": ("StepSlowedDown", slowing(100, 300), 140, True),
+    "a large step has just tripled": ("StepSlowedDown", slowing(100, 300), 128, False),
+    "a large step grows by half": ("StepSlowedDown", slowing(200, 300), 140, False),
+    "a small step triples": ("StepSlowedDown", slowing(10, 30), 140, False),
+    "a rare step triples": ("StepSlowedDown", slowing(100, 300, requests=2), 140, False),
+    "most time is queue": ("RequestsQueueing", queueing(450), 140, True),
+    "a queue has just formed": ("RequestsQueueing", queueing(450), 128, False),
+    "some time is queue": ("RequestsQueueing", queueing(240), 140, False),
+    "rare requests queue": ("RequestsQueueing", queueing(450, requests=2), 140, False),
+    "more is dropped": ("DataDropped", dropping("1x30 2x30"), 35, True),
+    "the first drop": ("DataDropped", dropping("_x30 1x30"), 35, True),
+    "an old drop": ("DataDropped", dropping("_x30 1x30"), 50, False),
+    "a new series at zero": ("DataDropped", dropping("_x30 0x30"), 35, False),
+}
+
+
+@pytest.fixture
+def promtool(tmp_path):
+    (tmp_path / "rules.yml").write_text(rules())
+
+    def run(*arguments, test=None):
+        (tmp_path / "test.yml").write_text(
+            json.dumps({"rule_files": ["rules.yml"], "tests": [{"interval": "1m", **(test or {})}]})
+        )
+        command = [require("promtool"), *arguments]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+    return run
+
+
+def test_the_rules_are_valid(promtool):
+    promtool("check", "rules", "--lint-fatal", "rules.yml")
+
+
+def test_every_alert_has_a_case_that_fires_and_one_that_does_not():
+    [group] = yaml.safe_load(rules())["groups"]
+    alerts = {rule["alert"] for rule in group["rules"] if "alert" in rule}
+    covered = {(f"Stepwatch{alert}", fires) for alert, _, _, fires in CASES.values()}
+    assert covered == {(alert, fires) for alert in alerts for fires in (True, False)}
+
+
+@pytest.mark.parametrize(("alert", "inputs", "minute", "fires"), CASES.values(), ids=CASES)
+def test_alert(promtool, alert, inputs, minute, fires):
+    labels, summary = FIRED[alert]
+    expected = [{"exp_labels": labels, "exp_annotations": {"summary": summary}}] if fires else []
+    check = {"eval_time": f"{minute}m", "alertname": f"Stepwatch{alert}", "exp_alerts": expected}
+    promtool("test", "rules", "test.yml", test={"input_series": inputs, "alert_rule_test": [check]})
+
+
+def test_recorded_values_add_up_over_hosts(promtool):
+    inputs = []
+    for host in "ab":
+        inputs += [
+            counter(f"{REQUESTS}_count", 60, outcome="ok", hostname=host),
+            counter(f"{REQUESTS}_sum", 120, outcome="ok", hostname=host),
+            counter("stepwatch_queue_duration_seconds_sum", 30, hostname=host),
+            counter(f"{STEPS}_count", 120, step="predict", hostname=host),
+            counter(f"{STEPS}_sum", 60, step="predict", hostname=host),
+        ]
+        for bound in ("1.0", "2.0", "+Inf"):
+            inputs += [
+                counter(f"{REQUESTS}_bucket", 0 if bound == "1.0" else 60, le=bound, hostname=host),
+                counter(f"{STEPS}_bucket", 120, le=bound, step="predict", hostname=host),
+            ]
+    expected = {
+        "model:stepwatch_requests:rate5m": 2,
+        "model:stepwatch_request_seconds:rate5m": 4,
+        "model:stepwatch_request_errors:ratio_rate5m": 0,
+        "model:stepwatch_request_duration_seconds:p99_5m": 1.99,
+        "model:stepwatch_queue_share:ratio_rate5m": 0.25,
+        "step:stepwatch_step_duration_seconds:mean5m": 0.5,
+        "step:stepwatch_step_duration_seconds:p99_5m": 0.99,
+        "step:stepwatch_step_share:ratio_rate5m": 0.5,
+    }
+    checks = []
+    for name, value in expected.items():
+        labels = {**MODEL, "step": "predict"} if name.startswith("step:") else MODEL
+        sample = {"labels": selector("", labels), "value": round(value * 1000)}
+        checks.append(
+            {"expr": f"round({name} * 1000)", "eval_time": "20m", "exp_samples": [sample]}
+        )
+    promtool("test", "rules", "test.yml", test={"input_series": inputs, "promql_expr_test": checks})

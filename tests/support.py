@@ -171,10 +171,10 @@ def serve(*command, cwd=APPS, env=None, program=sys.executable, ready="/ready"):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     arguments = [str(part).replace("{port}", str(port)) for part in command]
-    limits = httpx.Limits(max_keepalive_connections=0)
+    closing = {"connection": "close"}
     with (
         tempfile.NamedTemporaryFile() as log,
-        httpx.Client(base_url=url, timeout=30, limits=limits, trust_env=False) as client,
+        httpx.Client(base_url=url, timeout=30, headers=closing, trust_env=False) as client,
     ):
         process = subprocess.Popen(
             [program, *arguments],

@@ -75,7 +75,7 @@ class Directory:
 
     def _read_merged(self) -> Snapshot:
         try:
-            return files.read(self._merged)
+            return files.read(self._merged, seldom_changes=True)
         except FileNotFoundError:
             pass
         except files.BadFileError:

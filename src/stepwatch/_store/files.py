@@ -106,13 +106,13 @@ def write(path: Path, snapshot: Snapshot) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: Path) -> Snapshot:
+def read(path: Path, *, seldom_changes: bool = False) -> Snapshot:
     """Return what a file holds. It is copied, not mapped, so truncation cannot raise SIGBUS."""
     status = path.lstat()
     if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
         raise BadFileError(path)
     try:
-        return _parse(path.read_bytes())
+        return dict((_parse_once if seldom_changes else _parse)(path.read_bytes()))
     except (ValueError, TypeError, LookupError, struct.error, PermissionError) as error:
         raise BadFileError(path) from error
 
@@ -147,6 +147,9 @@ def _parse(data: bytes) -> Snapshot:
     if at != end:
         raise ValueError("bad end mark")
     return snapshot
+
+
+_parse_once = lru_cache(maxsize=2)(_parse)
 
 
 @lru_cache(maxsize=2**16)

@@ -5,9 +5,10 @@ things upset that count:
 
 - A main script runs twice when the server imports it by name. The second run's recorders take the
   numbers of the first's.
-- A helper process calls `configure()` in order to join the server. So the first recorder that a
-  process uses takes the name of the one made before it, in this process or its parent, unless it
-  serves an app or was made by an import.
+- A helper process calls `configure()` in order to join the server. So a recorder that serves no
+  app, and that no import made, takes the name of the one made before it, here or in the parent. In
+  a child process only the first such recorder does. In the server's first process, which may be a
+  test run with many recorders, it does so only if no other has been used.
 """
 
 import itertools
@@ -23,8 +24,10 @@ _MAIN = ("__main__", "__mp_main__")
 _numbers = itertools.count()
 _made_by_main: defaultdict[tuple[str, int], deque[str]] = defaultdict(lambda: deque(maxlen=100))
 _used: dict[str, str] = {}  # name: the number of the recorder that has it in this process
+_guests: list[str] = []  # the numbers of this process's recorders that joined another
 
 in_forked_child(_used.clear)
+in_forked_child(_guests.clear)
 
 
 class DefaultName:
@@ -38,8 +41,11 @@ class DefaultName:
             self._number = str(next(_numbers))
             if module in _MAIN:
                 _made_by_main[site].append(self._number)
-        self._joins = offered_name() if module == "__main__" and not _used else None
+        self._joins: str | None = None
         self._name: str | None = None
+        if module == "__main__" and not (_used if is_first_process() else _guests):
+            self._joins = offered_name()
+            _guests.append(self._number)
         offer_name(self._joins or self._number)
 
     def serves_app(self, mounted_as: str | None = None) -> None:
@@ -51,11 +57,10 @@ class DefaultName:
 
     def __call__(self) -> str:
         if self._name is None:
-            name = self._joins if self._joins and not _used else self._number
-            # In a worker, all must agree on the name, even if a guest took it first in one.
-            if _used.get(name, self._number) != self._number and is_first_process():
-                name += "+"
-            self._name = name
+            self._name = self._joins or self._number
+            # Workers must agree on a name, so only the first process can step aside.
+            if is_first_process() and _used.get(self._name, self._number) != self._number:
+                self._name = f"{self._number}+"
         _used.setdefault(self._name, self._number)
         return self._name
 

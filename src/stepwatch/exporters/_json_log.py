@@ -56,6 +56,10 @@ class JsonLogExporter(BuiltIn):
             self._host = host
             self._queue = Background(self._write, host.faults, _MAX_QUEUED)
 
+    def _start(self) -> None:
+        if isinstance(self._sink, logging.Logger) and self._sink.level == logging.NOTSET:
+            self._sink.setLevel(logging.INFO)  # Else the root's WARNING would silence it.
+
     def on_request(self, record: RequestRecord, /) -> None:
         fast = self._slower_than is not None and record.duration <= self._slower_than
         if not record.inference or (fast and record.outcome == "ok"):

@@ -3,7 +3,7 @@
 import logging
 import re
 import sys
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from urllib.parse import quote
 
 from .._core.exporter import BuiltIn
@@ -20,12 +20,12 @@ class LatencyLogExporter(BuiltIn):
     The line goes to standard error in KServe's layout, unless a handler would take it.
     """
 
-    def __init__(self) -> None:
-        self._logger = logging.getLogger("stepwatch.trace")
-
-    def _start(self) -> None:
-        if self._logger.level == logging.NOTSET:
-            self._logger.setLevel(logging.INFO)
+    @cached_property  # Late, because `dictConfig` turns off the loggers that exist before it.
+    def _logger(self) -> logging.Logger:
+        logger = logging.getLogger("stepwatch.trace")
+        if logger.level == logging.NOTSET:
+            logger.setLevel(logging.INFO)
+        return logger
 
     def on_request(self, record: RequestRecord, /) -> None:
         if not record.inference or not self._logger.isEnabledFor(logging.INFO):

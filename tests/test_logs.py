@@ -1,0 +1,166 @@
+"""The latency line, the JSON line, and the id in the app's own logs."""
+
+import io
+import json
+import logging
+import os
+import re
+import threading
+from contextlib import suppress
+
+import pytest
+
+from stepwatch import DimensionSchema, RequestIdFilter, configure, enqueue, request, step
+from stepwatch.exporters import JsonLogExporter, PrometheusExporter
+from support import Scrape, eventually, run_script
+
+
+def test_the_latency_line(clock, caplog):
+    configure(enable_latency_logging=True, clock=clock, model_name="a, b\n", model_version=3)
+    with suppress(KeyError), request("abc"):
+        clock.advance(0.5)
+        ticket = enqueue()
+        clock.advance(0.25)
+        ticket.close()
+        for name in ("tokenize", "decode_request", "tokenize", "total"):
+            with step(name):
+                clock.advance(1)
+        with step("predict"), step("inference"):
+            clock.advance(2)
+            raise KeyError
+    [record] = caplog.records
+    assert (record.name, record.levelname, record.request_id) == ("stepwatch.trace", "INFO", "abc")
+    assert record.getMessage() == (
+        "requestId: abc, preprocess_ms: 1000.0, explain_ms: 0, predict_ms: 2000.0, "
+        "postprocess_ms: 0, tokenize_ms: 2000.0, step_total_ms: 1000.0, total_ms: 6750.0, "
+        "before_steps_ms: 500.0, queue_ms: 250.0, model_name: a%2C%20b%0A, model_version: 3, "
+        "outcome: error"
+    )
+
+
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        "",
+        "logging.basicConfig()",
+        "logging.config.dictConfig({'version': 1})",
+    ],
+)
+def test_the_latency_line_shows_once_whatever_the_logging_set_up(tmp_path, set_up):
+    source = f"""
+        import logging.config, stepwatch
+        stepwatch.configure(enable_latency_logging=True)
+        {set_up}
+        with stepwatch.request("abc"): pass
+    """
+    assert (
+        len(re.findall("stepwatch.trace.requestId: abc", run_script(tmp_path, source).stderr)) == 1
+    )
+
+
+def test_the_filter_gives_records_the_id(caplog):
+    configure()
+    caplog.handler.addFilter(id_filter := RequestIdFilter())
+    try:
+        with request("abc"):
+            logging.getLogger("app").warning("inside")
+        logging.getLogger("app").warning("outside")
+    finally:
+        caplog.handler.removeFilter(id_filter)
+    assert [record.request_id for record in caplog.records] == ["abc", "-"]
+
+
+def test_the_json_line(clock):
+    stream, schema = io.StringIO(), DimensionSchema(hostname="h")
+    recorder = configure(exporters=[JsonLogExporter(stream)], clock=clock, schema=schema)
+    with recorder, request("abc", model_name="a\nb"):
+        clock.advance(1)
+        with step("predict"), suppress(KeyError), step("inner"):
+            clock.advance(2)
+            raise KeyError
+    [line] = map(json.loads, stream.getvalue().splitlines())
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}\+00:00", line.pop("time"))
+    times = {"start_seconds": 1, "duration_seconds": 2}
+    assert line == {
+        "stepwatch": 1,
+        "request_id": "abc",
+        "trace_id": None,
+        "labels": {"model_name": "a\nb", "model_version": "default", "hostname": "h"},
+        "method": "",
+        "route": "",
+        "status": None,
+        "outcome": "ok",
+        "total_seconds": 3,
+        "body_read_seconds": 0,
+        "before_steps_seconds": 1,
+        "queue_seconds": None,
+        "first_chunk_seconds": None,
+        "tokens": None,
+        "steps": [
+            {"name": "predict", "parent": None, **times, "error": None},
+            {"name": "inner", "parent": "predict", **times, "error": "KeyError"},
+        ],
+        "unlisted_seconds": {},
+    }
+
+
+def test_slower_than_keeps_slow_and_failed_requests(clock, caplog):
+    configure(
+        exporters=[JsonLogExporter(logging.getLogger("test.json"), slower_than=1)], clock=clock
+    )
+    for name, seconds in [("fast", 1), ("slow", 2), ("failed", 0)]:
+        with suppress(ZeroDivisionError), request(name):
+            clock.advance(seconds * seconds / seconds)
+    assert [json.loads(line)["request_id"] for line in caplog.messages] == ["slow", "failed"]
+
+
+def test_a_file_is_flushed_at_exit_by_each_process_and_follows_rotation(tmp_path):
+    source = """
+        import multiprocessing, os, stepwatch
+        from stepwatch.exporters import JsonLogExporter
+
+        def serve(name):
+            for n in range(500):
+                with stepwatch.request(f"{name}{n}"): pass
+
+        recorder = stepwatch.configure(exporters=[JsonLogExporter("log")])
+        serve("old")
+        recorder.close()
+        os.rename("log", "log.1")
+        serve("parent")
+        for name in "ab":
+            multiprocessing.get_context("fork").Process(target=serve, args=name).start()
+    """
+    run_script(tmp_path, source)
+    ids = [json.loads(line)["request_id"] for line in (tmp_path / "log").read_text().splitlines()]
+    assert sorted(ids) == sorted(f"{name}{n}" for name in ("parent", "a", "b") for n in range(500))
+
+
+def test_a_stalled_sink_stalls_no_request_and_its_losses_are_counted():
+    unblocked = threading.Event()
+
+    class Stalled(io.StringIO):
+        def write(self, text):
+            unblocked.wait(60)
+            return super().write(text)
+
+    stream, exporter = Stalled(), PrometheusExporter()
+    with configure(exporters=[JsonLogExporter(stream), exporter]):
+        for _ in range(11_000):
+            with request():
+                pass
+        assert stream.getvalue() == ""
+        unblocked.set()
+        lost = Scrape(exporter.render()).total("stepwatch_dropped_total", reason="log_queue_full")
+        assert lost >= 500
+        eventually(lambda: stream.getvalue().count("\n") == 11_000 - lost)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_counted():
+    exporter = PrometheusExporter()
+    with configure(exporters=[JsonLogExporter("/dev/full"), exporter]):
+        for _ in range(3):
+            with request():
+                pass
+    assert Scrape(exporter.render()).total("stepwatch_dropped_total", reason="log_write_error") == 3

@@ -1,0 +1,317 @@
+"""Forks, spawns, names and directories, in fresh interpreters."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from stepwatch import configure, request
+from support import Scrape, run_script
+
+PRELUDE = """
+import multiprocessing, os, sys
+from stepwatch import *
+
+def work(name="work", times=1):
+    for _ in range(times):
+        with request() as id, step(name):
+            pass
+    return id
+
+def show(recorder):
+    print(recorder.exporters[0].render().decode())
+
+def in_child(method, target, *args):
+    child = multiprocessing.get_context(method).Process(target=target, args=args)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+"""
+STEPS = "stepwatch_step_duration_seconds_count"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(source, check=True, **env):
+        env = {"TMPDIR": str(tmp_path), **env}
+        return run_script(tmp_path, PRELUDE + textwrap.dedent(source), env=env, check=check)
+
+    return run
+
+
+def test_a_step_before_two_forks_counts_once_and_ids_differ(run, tmp_path):
+    result = run("""
+        recorder = configure()
+        work("before")
+        for _ in range(2):
+            if os.fork() == 0:
+                print(work("child"), file=sys.stderr, flush=True)
+                os._exit(0)
+            os.wait()
+        print(work("after"), file=sys.stderr)
+        show(recorder)
+    """)
+    assert Scrape(result.stdout).by(STEPS, "step") == {"before": 1, "child": 2, "after": 1}
+    assert len(set(result.stderr.split())) == 3
+    assert list(tmp_path.glob("stepwatch-*/*")) == []
+
+
+def test_a_pool_forked_in_mid_request_records_its_steps_with_no_id(run):
+    result = run("""
+        @timed_step
+        def task(_):
+            return current_request_id()
+
+        recorder = configure()
+        with request(), step("outer"), multiprocessing.get_context("fork").Pool(2) as pool:
+            assert pool.map(task, range(5)) == [None] * 5
+        show(recorder)
+    """)
+    page = Scrape(result.stdout)
+    assert page.by(STEPS, "step") == {"task": 5, "outer": 1}
+    assert page.total("stepwatch_requests_in_flight") == 0
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
+def test_a_child_that_calls_configure_joins_its_parents_newest_recorder(run, method):
+    result = run(f"""
+        def child():
+            configure()
+            work("child")
+
+        if __name__ == "__main__":
+            configure(), work("other")
+            recorder = configure()
+            in_child({method!r}, child)
+            show(recorder)
+    """)
+    assert Scrape(result.stdout).by(STEPS, "step") == {"child": 1}
+
+
+def test_recorders_of_one_process_stay_apart_whichever_is_used_first(run):
+    result = run("""
+        first, second = configure(), configure()
+        work("second")
+        show(first)
+    """)
+    assert Scrape(result.stdout).by(STEPS, "step") == {}
+
+
+def test_recorders_with_one_name_add_up(run):
+    result = run("""
+        def child(name):
+            configure(name=name)
+            work(name)
+
+        if __name__ == "__main__":
+            for name in ("a/b", "A/b", "a/b"):
+                in_child("spawn", child, name)
+            show(configure(name="a/b"))
+    """)
+    assert Scrape(result.stdout).by(STEPS, "step") == {"a/b": 2}
+
+
+def test_another_program_that_we_start_is_another_server(run):
+    result = run("""
+        import subprocess
+        recorder = configure()
+        work(*sys.argv[1:])
+        if not sys.argv[1:]:
+            subprocess.check_output([sys.executable, __file__, "other"])
+        show(recorder)
+    """)
+    assert Scrape(result.stdout).by(STEPS, "step") == {"work": 1}
+
+
+def test_mounted_apps_built_in_different_orders_stay_apart(run):
+    result = run(
+        """
+        import asyncio
+        from starlette.applications import Starlette
+        from support import call
+
+        app = Starlette()
+        for name in "ab":
+            app.mount(f"/{name}", child := Starlette())
+            child.add_middleware(StepwatchMiddleware, model_name=name)
+
+        def get(*paths):
+            return [asyncio.run(call(app, "POST", path)) for path in paths]
+
+        in_child("fork", get, "/a/invocations", "/b/invocations")
+        in_child("fork", get, "/b/invocations", "/a/invocations")
+        print(asyncio.run(call(app, "GET", "/b/metrics")).body.decode())
+        """,
+        PYTHONPATH=os.path.dirname(__file__),
+    )
+    assert Scrape(result.stdout).by("stepwatch_request_duration_seconds_count", "model_name") == {
+        "b": 2
+    }
+
+
+def test_the_apps_own_metrics_across_processes(run):
+    result = run("""
+        recorder = configure()
+        hits, sizes = recorder.counter("hits"), recorder.histogram("size", buckets=[1])
+        gauges = [recorder.gauge(mode, mode=mode) for mode in ("sum", "max", "latest")]
+
+        def update(value):
+            hits.inc(value), sizes.observe(value)
+            for gauge in gauges:
+                gauge.set(value)
+
+        def alive():
+            update(5), ready.set(), done.wait()
+
+        context = multiprocessing.get_context("fork")
+        ready, done = context.Event(), context.Event()
+        update(2)
+        context.Process(target=alive).start(), ready.wait()
+        in_child("fork", update, 100), in_child("fork", update, 1)
+        show(recorder), done.set()
+    """)
+    page = Scrape(result.stdout)
+    totals = [page.total(name) for name in ("hits_total", "size_count", "sum", "max", "latest")]
+    assert totals == [108, 4, 7, 5, 1]
+
+
+def test_prometheus_clients_own_multiprocess_metrics_stay_right(run, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    result = run(
+        """
+        from prometheus_client import Counter
+        theirs, recorder = Counter("theirs", "The app's."), configure()
+        theirs.inc()
+        in_child("fork", theirs.inc, 10)
+        show(recorder)
+        """,
+        PROMETHEUS_MULTIPROC_DIR=str(tmp_path / "theirs"),
+    )
+    page = Scrape(result.stdout)
+    assert (page.series("theirs_total"), page.total("python_info")) == ([({}, 11)], 1)
+
+
+def test_the_limit_on_label_sets_holds_over_restarts(run):
+    result = run("""
+        recorder = configure(schema=DimensionSchema(max_label_sets=3, models=["declared"]))
+
+        def serve(name):
+            with request(model_name=name):
+                pass
+
+        for name in [*map(str, range(10)), "declared"]:
+            in_child("fork", serve, name)
+        show(recorder)
+    """)
+    page = Scrape(result.stdout)
+    expected = {"0": 1, "1": 1, "2": 1, "_other": 7, "declared": 1}
+    for name in ("ts_inference_requests_total", "stepwatch_request_duration_seconds_count"):
+        assert page.by(name, "model_name") == expected
+    assert page.total("stepwatch_dropped_total", reason="merged_series_folded") == 14
+
+
+def test_bad_files_are_skipped_counted_once_and_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
+    for _ in range(2):  # Two writers with one pid.
+        recorder = configure(name="app")
+        with request():
+            pass
+    good = next(tmp_path.glob("*.worker")).read_bytes()
+    contents = [
+        b"",
+        good[:100],
+        good.replace(b"store 1", b"store 2"),
+        good.replace(b"unknown", b"unknowm"),
+    ]
+    for n, content in enumerate(contents):
+        (tmp_path / f"n-app.{n:016x}.worker").write_bytes(content)
+    os.mkfifo(tmp_path / f"n-app.{'a' * 16}.worker")
+    (tmp_path / f"n-app.{'b' * 16}.worker").symlink_to("missing")
+    (tmp_path / "counter_1.db").write_bytes(b"foreign")
+    (tmp_path / "n-app.merged").write_bytes(b"damaged")
+    for _ in range(3):
+        page = Scrape(recorder.exporters[0].render())
+        assert page.total("ts_inference_requests_total") == 2
+        assert page.total("stepwatch_dropped_total", reason="bad_file") == 8
+    assert len(list(tmp_path.glob("*.worker"))) == 8
+
+
+def test_an_unusable_stepwatch_dir_is_a_start_up_error(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to(tmp_path)
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open").chmod(0o777)
+    causes = {
+        "file": "not a directory",
+        "file/sub": "Not a dir",
+        "link/": "a link",
+        "open": "chmod 700",
+    }
+    for name, cause in causes.items():
+        monkeypatch.setenv("STEPWATCH_DIR", f"{tmp_path}/{name}")
+        with pytest.raises(ValueError, match=f"STEPWATCH_DIR.*{cause}"):
+            configure()
+    monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(ValueError, match="owned by another user"):
+        configure()
+
+
+def test_a_default_directory_that_is_a_link_is_passed_over(run, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / f"stepwatch-{os.geteuid()}").symlink_to("theirs")
+    result = run("""
+        recorder = configure()
+        in_child("fork", work)
+        show(recorder)
+    """)
+    assert (Scrape(result.stdout).total(STEPS), os.listdir(tmp_path / "theirs")) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))",
+        "import stepwatch._store.server as server; server.SUPPORTED = False",
+    ],
+)
+def test_with_nowhere_to_share_numbers_are_per_process_with_one_warning(run, obstacle):
+    result = run(f"""
+        {obstacle}
+        configure(), work()
+        recorder = configure()
+        work(times=3)
+        show(recorder)
+    """)
+    assert Scrape(result.stdout).total(STEPS) == 3
+    assert result.stderr.count("this process alone") == 1
+
+
+def test_a_full_disk_drops_new_series_counts_them_and_recovers(tmp_path):
+    """On a real file system of 64 kB, where a sparse mapping would die of SIGBUS."""
+    mount = f"mount -t tmpfs -o size=64k,mode=700 none {tmp_path}"
+    unshare = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
+    if subprocess.run(["env", *unshare, mount], capture_output=True).returncode:
+        pytest.skip("cannot mount a small file system here")
+    source = PRELUDE + textwrap.dedent("""
+        import time
+        recorder = configure()
+        work("early")
+        with open(os.environ["STEPWATCH_DIR"] + "/filler.lock", "wb", buffering=0) as filler:
+            filler.write(bytes(2**20))
+        for n in range(150):
+            work(f"step{n}")
+        work("early")
+        os.unlink(filler.name), time.sleep(1.1)
+        work("step149")
+        show(recorder)
+    """)
+    command = [*unshare, f'{mount} && exec "$0" -c "$1"', sys.executable, source]
+    env = {**os.environ, "STEPWATCH_DIR": str(tmp_path)}
+    page = Scrape(subprocess.run(command, env=env, check=True, capture_output=True).stdout)
+    steps = page.by(STEPS, "step")
+    lost = page.total("stepwatch_dropped_total", reason="store_full")
+    assert (steps["early"], steps["step149"], sum(steps.values()) + lost) == (2, 1, 153)
+    assert lost > 0

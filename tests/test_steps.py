@@ -1,0 +1,466 @@
+"""A step is one sample, and the code that it times behaves as it did."""
+
+import asyncio
+import copy
+import functools
+import gc
+import inspect
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import anyio
+import pytest
+from fastapi import FastAPI
+
+from stepwatch import configure, current_request_id, instrument_handler, request, step, timed_step
+from stepwatch.exporters import PrometheusExporter
+from stepwatch.testing import capture
+from support import Scrape, call, run_script
+
+
+@pytest.fixture
+def seen(clock):
+    with capture(clock=clock) as seen:
+        yield seen
+
+
+def samples(seen):
+    return [(each.name, each.duration) for each in seen.steps]
+
+
+@pytest.mark.anyio
+async def test_a_coroutine_keeps_its_kind_and_signature():
+    @timed_step
+    async def predict(count: int = 1):
+        await anyio.sleep(0.05)
+        return count
+
+    app = FastAPI()
+    app.get("/")(predict)
+    with capture() as seen:
+        assert (await call(app, path="/?count=3")).body == b"3"
+    assert inspect.iscoroutinefunction(predict)
+    assert seen.steps[0].duration >= 0.049  # An event loop may wake a tick early.
+
+
+def test_every_kind_of_method(seen, clock):
+    class Handler:
+        @timed_step
+        def plain(self):
+            clock.advance(1)
+
+        @timed_step
+        @classmethod
+        def above_class(cls):
+            return cls
+
+        @classmethod
+        @timed_step("renamed")
+        def below_class(cls):
+            return cls
+
+        @timed_step
+        @staticmethod
+        def static(value):
+            return value
+
+    handler = Handler()
+    handler.plain()
+    assert (handler.above_class(), Handler.below_class(), handler.static(7)) == (
+        Handler,
+        Handler,
+        7,
+    )
+    assert samples(seen) == [("plain", 1), ("above_class", 0), ("renamed", 0), ("static", 0)]
+
+
+def test_a_generator_leaves_out_its_consumers_time(seen, clock):
+    @timed_step
+    def generate():
+        for item in range(3):
+            clock.advance(2)
+            yield item
+
+    assert inspect.isgeneratorfunction(generate)
+    for _ in generate():
+        with step("consume"):
+            clock.advance(100)
+    assert samples(seen) == [("consume", 100)] * 3 + [("generate", 6)]
+    assert [each.parent for each in seen.steps] == [None] * 4
+
+
+def test_a_generator_passes_on_send_throw_close_and_its_return_value(seen):
+    closed = []
+
+    @timed_step
+    def echo():
+        try:
+            yield (yield "ready")
+        except KeyError:
+            return "caught"
+        finally:
+            closed.append(True)
+
+    first, second, third = echo(), echo(), echo()
+    assert [next(first), first.send("hi"), next(second), next(third)] == [
+        "ready",
+        "hi",
+        "ready",
+        "ready",
+    ]
+    with pytest.raises(StopIteration, match="caught"):
+        first.throw(KeyError())
+    second.close()
+    with pytest.raises(ValueError, match="mine"):
+        third.throw(ValueError("mine"))
+    assert closed == [True] * 3
+    assert [each.error_type for each in seen.steps] == [None, None, "ValueError"]
+
+
+@pytest.mark.anyio
+async def test_an_async_generator(seen, clock):
+    @timed_step
+    async def generate():
+        try:
+            for _ in range(3):
+                with step("inner"):
+                    clock.advance(2)
+                    got = yield "item"
+            yield got
+        except KeyError:
+            yield "caught"
+
+    assert inspect.isasyncgenfunction(generate)
+    stream = generate()
+    for value in (None, 1, 2):
+        assert await stream.asend(value) == "item"
+        clock.advance(100)
+    assert [await stream.asend("last"), await stream.athrow(KeyError())] == ["last", "caught"]
+    assert [item async for item in stream] == []
+    assert samples(seen)[-1] == ("generate", 6)
+    assert [each.parent for each in seen.steps] == ["generate"] * 3 + [None]
+
+
+@pytest.mark.anyio
+async def test_an_async_generator_closed_in_another_task(seen, caplog):
+    @timed_step
+    async def generate():
+        with step("inner"):
+            try:
+                yield
+            finally:
+                await anyio.sleep(0)
+
+    stream = generate()
+    await anext(stream)
+    with step("consumer"):
+        pass
+    async with anyio.create_task_group() as group:
+        group.start_soon(stream.aclose)
+    assert [(s.name, s.parent, s.error_type) for s in seen.steps] == [
+        ("consumer", None, None),
+        ("inner", "generate", None),
+        ("generate", None, None),
+    ]
+    assert caplog.records == []
+
+
+def test_an_async_generator_left_for_the_loop_to_close(seen, caplog):
+    @timed_step
+    async def generate():
+        try:
+            yield
+        finally:
+            await asyncio.sleep(0.01)
+
+    async def main():
+        await anext(stream := generate())
+        return stream
+
+    asyncio.run(main())
+    assert (len(seen.steps), caplog.records) == (1, [])
+
+
+@pytest.mark.anyio
+async def test_a_function_that_returns_a_coroutine_is_timed_while_awaited(seen, clock):
+    async def work():
+        clock.advance(2)
+        return "done"
+
+    @timed_step
+    def predict():
+        clock.advance(1)
+        return work()
+
+    pending = predict()
+    clock.advance(100)
+    assert await pending == "done"
+    assert samples(seen) == [("predict", 3)]
+
+
+@pytest.mark.anyio
+async def test_failures_are_samples_and_cancellation_is_no_error():
+    exporter = PrometheusExporter()
+    configure(exporters=[exporter])
+
+    @timed_step
+    async def predict(error=None):
+        if error:
+            raise error
+        await anyio.sleep_forever()
+
+    with pytest.raises(KeyError):
+        await predict(KeyError())
+    with anyio.move_on_after(0):
+        await predict()
+    page = Scrape(exporter.render())
+    assert page.total("request_predict_seconds_count") == 2
+    assert page.by("stepwatch_step_errors_total", "error_type") == {"KeyError": 1}
+
+
+@pytest.mark.anyio
+async def test_parallel_steps_are_not_each_others_parents(seen):
+    block = step("fetch")
+
+    async def fetch(seconds):
+        with block:
+            await anyio.sleep(seconds)
+
+    with request(), step("preprocess"):
+        async with anyio.create_task_group() as group:
+            group.start_soon(fetch, 0.001)
+            group.start_soon(fetch, 0.01)
+    assert [each.parents for each in seen.steps] == [(), ("preprocess",), ("preprocess",)]
+
+
+def test_closing_an_old_generator_leaves_the_current_request_alone(seen):
+    def stream():
+        with step("stream"):
+            yield
+
+    with request("a"):
+        next(old := stream())
+    with request("b"):
+        old.close()
+        assert current_request_id() == "b"
+
+
+class Base:
+    @timed_step
+    def predict(self, value=None):
+        return self
+
+
+class Plain:
+    def __init__(self):
+        self.postprocess = self.finish
+
+    def preprocess(self):
+        return self
+
+    async def predict(self):
+        return self
+
+    @staticmethod
+    def explain():
+        return "why"
+
+    def finish(self):
+        return self
+
+
+def test_an_override_that_calls_its_base_is_one_sample(seen):
+    class Override(Base):
+        @timed_step
+        def predict(self):
+            return super().predict()
+
+    Override().predict()
+    assert len(seen.steps) == 1
+
+
+def test_another_objects_step_of_the_same_name_counts_but_not_twice_for_kserve():
+    class Ensemble:
+        @timed_step
+        def predict(self):
+            Base().predict()
+            with step("inference"):
+                pass
+
+    exporter = PrometheusExporter()
+    configure(exporters=[exporter])
+    Ensemble().predict()
+    page = Scrape(exporter.render())
+    assert page.by("stepwatch_step_duration_seconds_count", "step") == {
+        "predict": 2,
+        "inference": 1,
+    }
+    assert page.total("request_predict_seconds_count") == 1
+
+
+@pytest.mark.parametrize("patch_class", [False, True])
+def test_instrument_handler_twice_is_one_sample(seen, patch_class):
+    class Handler(Plain):
+        pass
+
+    handler = Handler()
+    target = Handler if patch_class else handler
+    assert instrument_handler(instrument_handler(target), model_name="m") is target
+    assert inspect.iscoroutinefunction(handler.predict)
+    assert (handler.preprocess(), handler.explain()) == (handler, "why")
+    assert asyncio.run(handler.predict()) is handler
+    Plain().preprocess()
+    names = ["preprocess", "explain", "predict"]
+    assert [(each.name, each.model_name) for each in seen.steps] == [(name, "m") for name in names]
+
+
+def test_instrument_handler_on_a_timed_method_adds_only_the_model(seen):
+    instrument_handler(Base()).predict()
+    instrument_handler(Base(), model_name="m", model_version=2).predict()
+    assert [(s.model_name, s.model_version) for s in seen.steps] == [
+        ("unknown", "default"),
+        ("m", "2"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_of_a_patched_handler_is_timed_and_bound_to_itself(seen, clone):
+    twin = clone(clone(instrument_handler(Plain())))
+    assert (type(twin), twin.preprocess(), twin.explain()) == (Plain, twin, "why")
+    assert inspect.iscoroutinefunction(twin.predict)
+    twin.postprocess()
+    assert [each.name for each in seen.steps] == ["preprocess", "explain", "postprocess"]
+
+
+def test_instrument_handler_on_real_shapes_of_handler(seen):
+    from sklearn.dummy import DummyClassifier
+    from sklearn.pipeline import make_pipeline
+
+    @dataclass(frozen=True)
+    class Frozen:
+        predict = functools.partial(abs)
+
+    pipeline = instrument_handler(make_pipeline(DummyClassifier()).fit([[0]], [7]))
+    assert pickle.loads(pickle.dumps(pipeline)).predict([[0]]) == [7]
+    assert instrument_handler(Frozen()).predict(-1) == 1
+    assert [each.name for each in seen.steps] == ["predict"] * 2
+
+
+def test_handlers_and_functions_travel_to_a_spawned_process(tmp_path):
+    source = """
+        import multiprocessing, pickle, cloudpickle
+        from stepwatch import configure, instrument_handler, timed_step
+        from stepwatch.testing import capture
+
+        @timed_step
+        def explain(): ...
+
+        class Handler:
+            def predict(self): ...
+
+        def child(function, handler, by_value):
+            with capture() as seen:
+                local = pickle.loads(by_value)
+                function(), handler.predict(), local.preprocess(), list(local.postprocess())
+            print([step.name for step in seen.steps])
+
+        if __name__ == "__main__":
+            class Local:
+                @timed_step
+                def preprocess(self): ...
+                @timed_step
+                async def predict(self): ...
+                @timed_step
+                async def stream(self): yield
+                def postprocess(self): yield
+
+            configure()
+            by_value = cloudpickle.dumps(instrument_handler(Local()))
+            args = explain, instrument_handler(Handler()), by_value
+            multiprocessing.get_context("spawn").Process(target=child, args=args).start()
+    """
+    assert (
+        run_script(tmp_path, source).stdout
+        == "['explain', 'predict', 'preprocess', 'postprocess']\n"
+    )
+
+
+def test_a_step_in_a_bare_thread_pool_has_no_id(seen):
+    with ThreadPoolExecutor(1) as pool:
+        for request_id in "ab":
+            with request(request_id):
+                pool.submit(Base().predict).result()
+    assert [each.request_id for each in seen.steps] == [None, None]
+
+
+def test_a_million_steps_in_one_request():
+    exporter, tick = PrometheusExporter(), timed_step("tick")(lambda: None)
+    configure(exporters=[exporter])
+    with request():
+        gc.collect()
+        before = sys.getallocatedblocks()
+        for _ in range(1_000_000):
+            tick()
+        assert sys.getallocatedblocks() - before < 10_000
+    assert Scrape(exporter.render()).total("stepwatch_step_duration_seconds_count") == 1_000_000
+
+
+def test_steps_past_the_listed_ones_are_in_the_totals(seen, clock):
+    with request():
+        for _ in range(300):
+            with step("tick"):
+                clock.advance(1)
+    [record] = seen.requests
+    assert (len(record.steps), len(seen.steps)) == (256, 300)
+    assert (record.step_totals, record.steps_span) == ({"tick": 300}, 300)
+
+
+def test_with_no_recorder_steps_only_run_and_warn_once(tmp_path):
+    source = """
+        import os, sys, threading
+        before = os.listdir("/dev/fd")
+        import stepwatch
+        assert (threading.active_count(), os.listdir("/dev/fd")) == (1, before)
+        assert not [name for name in sys.modules if name.startswith("opentelemetry")]
+        for _ in range(3):
+            with stepwatch.request() as id, stepwatch.batch([stepwatch.enqueue()]):
+                with stepwatch.step("a"):
+                    assert stepwatch.timed_step(len)(id) == 36
+        stepwatch.configure(metrics_address="127.0.0.1:1")
+        assert (threading.active_count(), os.listdir("/dev/fd")) == (1, before)
+    """
+    assert run_script(tmp_path, source).stderr.count("configure()") == 1
+
+
+def test_decorated_functions_keep_their_types(tmp_path):
+    source = """
+        from mypy import api
+        code = '''
+        from collections.abc import Coroutine
+        from typing import Any, assert_type
+        from starlette.applications import Starlette
+        from stepwatch import instrument, timed_step
+
+        class Handler:
+            @timed_step
+            def plain(self, x: int) -> str: return ""
+            @timed_step("name")
+            async def named(self, x: int) -> bytes: return b""
+            @timed_step
+            @staticmethod
+            def static(x: int) -> int: return x
+
+        assert_type(Handler().plain(1), str)
+        pending = assert_type(Handler().named(1), Coroutine[Any, Any, bytes])
+        assert_type(Handler.static(1), int)
+        assert_type(instrument(Starlette(), model_name="m"), Starlette)
+        Handler().plain("no")  # type: ignore[arg-type]
+        instrument(Starlette(), model="m")  # type: ignore[call-arg]
+        '''
+        print(api.run(["--strict", "-c", code])[0])
+    """
+    assert run_script(tmp_path, source).stdout.startswith("Success")

@@ -1,0 +1,41 @@
+import pytest
+
+from stepwatch import configure, instrument, step
+from stepwatch.testing import capture, sequential_ids
+from support import answer, call, scrape
+
+
+@pytest.mark.anyio
+async def test_capture_borrows_an_instrumented_app_and_gives_it_back(clock):
+    async def app(scope, receive, send):
+        with step("predict"):
+            clock.advance(2)
+        await answer(send)
+
+    app = instrument(app)
+    for _ in range(3):
+        await call(app)
+    with capture(app, clock=clock, new_id=sequential_ids()) as seen:
+        await call(app)
+    assert len((await call(app)).header("x-request-id")[0]) == 36
+    assert [(r.request_id, r.step_totals) for r in seen.requests] == [("req-1", {"predict": 2})]
+    assert (await scrape(app)).total("request_predict_seconds_count") == 5
+
+
+def test_capture_with_no_app_restores_the_recorder_before_it(seen):
+    configure(exporters=[seen])
+    with capture() as inside, step("inside"):
+        pass
+    with step("after"):
+        pass
+    assert [[each.name for each in kept.steps] for kept in (inside, seen)] == [
+        ["inside"],
+        ["after"],
+    ]
+
+
+def test_misuse_is_refused(clock):
+    with pytest.raises(TypeError, match="result of instrument"), capture(print):
+        pass
+    with pytest.raises(ValueError, match="only moves forward"):
+        clock.advance(-1)

@@ -1,0 +1,52 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import stepwatch
+from support import EXAMPLES, ROOT, run_script
+
+PAGES = {
+    str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+def blocks(page):
+    """Return a page's Python blocks, except those that tests/integrations runs."""
+    found = re.findall(r"(?ms)^(<!-- integration -->\n+)?```python\n(.*?)^```", page.read_text())
+    return [code for marked, code in found if not marked]
+
+
+@pytest.mark.parametrize("name", sorted(name for name, page in PAGES.items() if blocks(page)))
+def test_a_pages_examples_run(name, tmp_path):
+    calls = "\n[value() for name, value in list(globals().items()) if name.startswith('test_')]\n"
+    result = run_script(tmp_path, "\n".join(blocks(PAGES[name])) + calls)
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", sorted(PAGES))
+def test_a_pages_links_lead_somewhere(name):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
+        target = PAGES[name].parent / path if path else PAGES[name]
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_every_public_name_is_in_the_docs():
+    text = "".join(page.read_text() for page in PAGES.values())
+    names = [*stepwatch.__all__, *stepwatch.exporters.__all__, *stepwatch.testing.__all__]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_the_demo():
+    command = [sys.executable, EXAMPLES / "demo.py"]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=240, check=True).stdout
+    [request_id] = re.findall(r"x-request-id: (\S+)", output)
+    assert f"stepwatch.trace requestId: {request_id}, preprocess_ms" in output
+    assert re.search(r'ts_inference_requests_total\{model_name="digits".*\} 300.0', output)
+    assert "predict" in output.partition("$ stepwatch report")[2]

@@ -42,6 +42,7 @@ def _section(summary: Summary) -> str:
     if summary.slowest:
         charts = "".join(_waterfall(request, colors) for request in summary.slowest[:6])
         parts.append(f'<h3>The slowest requests</h3><div class="waterfalls">{charts}</div>')
+        parts.append('<p class="note">A hatched bar has a length, but no known start.</p>')
     notes = summary.notes + [ESTIMATES] * any(row.estimated for row in summary.rows)
     parts += [f'<p class="note">{_text(note)}</p>' for note in notes]
     return "<section>\n" + "\n".join(parts) + "\n</section>\n"
@@ -103,7 +104,7 @@ def _waterfall(request: Request, colors: Colors) -> str:
     spans, scale = request.spans(), request.total or 1
     lines = []
     for name, seconds, start, depth in spans[:_MAX_SPANS]:
-        kind = colors.get(name, "") + " unplaced" * (start is None and request.runs is not None)
+        kind = colors.get(name, "") + " unplaced" * (start is None)
         bar = _bar((start or 0) / scale, seconds / scale, kind)
         lines.append(_line(name, bar, seconds, depth))
     more = counted(len(spans) - _MAX_SPANS, "more bar") + ": see --request"

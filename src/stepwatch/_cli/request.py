@@ -43,7 +43,8 @@ class Request:
         if queue is not None:
             times[QUEUE] = queue
             if -_SLACK <= rest < queue - _SLACK:  # So the wait was inside a step.
-                holders = [name for name in own if own[name] >= queue - rest - _SLACK]
+                batched = {run[0] for run in self.runs or () if run[4]}  # They begin after it.
+                holders = [n for n in own if own[n] >= queue - rest - _SLACK and n not in batched]
                 if len(holders) == 1:
                     inside = min(queue, own[holders[0]])
                     own[holders[0]] -= inside
@@ -75,16 +76,19 @@ class Request:
             return [Span(name, times[name]) for name in sorted(times, key=position)]
         body = times.get(BODY, 0.0)
         spans = [Span(n, times[n], at) for n, at in ((BODY, 0.0), (BEFORE, body)) if n in times]
-        ready = body + times.get(BEFORE, 0.0)
-        if QUEUE in times:
-            came_first = not self.runs or self.runs[0][2] - ready >= times[QUEUE] - _SLACK
-            spans.append(Span(QUEUE, times[QUEUE], ready if came_first else None))
+        idle_since, gaps = body + times.get(BEFORE, 0.0), []
         depths: dict[str | None, int] = {}
         unlisted = {name: times[name] for name in times if name not in (BODY, BEFORE, QUEUE)}
         for name, parent, start, seconds, _ in self.runs:
             depths[name] = depths.get(parent, -1) + 1
             spans.append(Span(name, seconds, start, depths[name]))
             unlisted[name] -= seconds
+            if start - idle_since >= times.get(QUEUE, LONGEST) - _SLACK:
+                gaps.append((len(spans) - 1, idle_since))
+            idle_since = max(idle_since, start + seconds)
+        if QUEUE in times:  # A wait has no logged start, but often fits before only one step.
+            at, since = gaps[0] if len(gaps) == 1 else (len(spans), None)
+            spans.insert(at, Span(QUEUE, times[QUEUE], since))
         return spans + [Span(name, left) for name, left in unlisted.items() if left > 1e-6]
 
 

@@ -15,7 +15,7 @@ _PARTS = {  # the kind in JSON, the subject of a sentence, and what to look at
     BODY: ("body", "reading the request body", " Look at the size of uploads, and the network."),
     BEFORE: ("before_steps", "the time before the first step", " It holds parsing and the wait "
              "for a thread."),
-    QUEUE: ("queue", "the queue", " Add capacity, or speed up the work that requests wait for."),
+    QUEUE: ("queue", "the queue", " Add capacity, or speed up what it waits for."),
     WORKER: ("worker", "the worker", " Its model_metrics.log may tell which step."),
     OUTSIDE: ("outside", "the time outside any step", " Time more of the code as steps."),
 }  # fmt: skip
@@ -98,8 +98,8 @@ class Summary:
         if excess > 0.01 * whole:
             self.rows = [row for row in self.rows if row.name != OUTSIDE]
             self.notes.append(
-                "The parts add up to more than the total, so some are nested, parallel or outside "
-                "requests. This source does not tell which, so it gives no shares."
+                "The parts add up to more than the total, so some overlap or ran outside requests. "
+                "This source does not tell which, so it gives no shares."
             )
         elif whole:
             for row in self.rows:
@@ -125,7 +125,7 @@ class Summary:
         row = self.bottleneck
         if row is None:
             return "No time was recorded, so there is no bottleneck to name."
-        each = f"{duration(row.own or 0)} a request" if self.requests else "all runs together"
+        each = duration(row.own or 0) + (" a request" if self.requests else " in all")
         if row.share is None:
             return f"The longest part is {_subject(row.name)}: {each}, with whatever it holds."
         advice = _PARTS[row.name][2] if row.name in _PARTS else ""

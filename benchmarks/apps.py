@@ -67,6 +67,11 @@ def stepwatch(**options):
     return instrument(build(our_step), **options)
 
 
+def stepwatch_general_path():
+    """Steps with a model of their own, like nested steps and streams, have no shortcut."""
+    return instrument(build(lambda name: timed_step(name, model_name="resnet")(plain_step(name))))
+
+
 def instrumentator(make_step=plain_step):
     app = build(make_step)
     Instrumentator(registry=CollectorRegistry()).instrument(app)

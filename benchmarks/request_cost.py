@@ -9,7 +9,8 @@ from measure import added, interleaved, post, verdict
 
 
 def main():
-    built = {name: build() for name, build in apps.CONTENDERS.items()}
+    builders = {**apps.CONTENDERS, "Stepwatch, general path": apps.stepwatch_general_path}
+    built = {name: build() for name, build in builders.items()}
     times = interleaved({name: partial(post, app, apps.PATH) for name, app in built.items()})
     stack = added(times, "peer stack")
     print(f"A bare request takes {statistics.median(times['bare']) * 1e6:.1f} µs. Added to it:")

@@ -398,7 +398,8 @@ async def test_the_result_forwards_attributes_and_can_be_copied():
     assert (await call(copy.deepcopy(instrument(ok)))).header("x-request-id")
 
 
-async def test_as_middleware_around_base_http_middleware(seen):
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # On trio, old Starlette warns of its own.
+async def test_as_middleware_around_base_http_middleware(seen, anyio_backend):
     app = FastAPI()
     app.post("/score")(timed_step("predict")(lambda: "done"))
     app.add_middleware(BaseHTTPMiddleware, dispatch=lambda request, go_on: go_on(request))

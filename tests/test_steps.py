@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import functools
 import gc
 import inspect
 import pickle
@@ -153,12 +152,15 @@ async def test_an_async_generator_closed_in_another_task(seen, caplog):
             finally:
                 await anyio.sleep(0)
 
+    async def close():
+        await stream.aclose()
+
     stream = generate()
     await anext(stream)
     with step("consumer"):
         pass
     async with anyio.create_task_group() as group:
-        group.start_soon(stream.aclose)
+        group.start_soon(close)
     assert [(s.name, s.parent, s.error_type) for s in seen.steps] == [
         ("consumer", None, None),
         ("inner", "generate", None),
@@ -342,7 +344,7 @@ def test_instrument_handler_on_real_shapes_of_handler(seen):
 
     @dataclass(frozen=True)
     class Frozen:
-        predict = functools.partial(abs)
+        predict = abs
 
     pipeline = instrument_handler(make_pipeline(DummyClassifier()).fit([[0]], [7]))
     assert pickle.loads(pickle.dumps(pipeline)).predict([[0]]) == [7]

@@ -53,11 +53,15 @@ class Target:
         self.lock = pipeline.store.lock
         with self.lock:
             self.in_flight = pipeline.in_flight[pipeline.fixed]
-        # How the last request ended, and so the next one's route if it ends alike.
-        self.endpoint: object = None
-        self.status = 0
-        self.route = UNMATCHED
-        # For a usual request that ends alike, by whether it is an inference request.
+        self.ending = Ending(None, 0, UNMATCHED)  # Replaced whole, because threads may share it.
+
+
+class Ending:
+    """How a target's last request ended, and what follows for the next if it ends alike."""
+
+    def __init__(self, endpoint: object, status: int, route: str) -> None:
+        self.endpoint, self.status, self.route = endpoint, status, route
+        # For a usual request, by whether it is an inference request.
         self.shortcuts: list[Callable[[Call], None] | None] = [None, None]
 
 
@@ -230,49 +234,52 @@ class Exchange(Call):
 
     def _finish(self, outcome: Outcome | None) -> None:
         """Record the request. With no `outcome`, the reply is whole and its status decides."""
-        target = self._target
+        ending = self._target.ending
         try:
-            alike = self.status == target.status and self._scope.get("endpoint") is target.endpoint
-            shortcut = target.shortcuts[self.inference]
-            if alike and shortcut is not None and outcome is None:
+            if self.status != ending.status or self._scope.get("endpoint") is not ending.endpoint:
+                return self._finish_slowly(outcome, None)
+            shortcut = ending.shortcuts[self.inference]
+            if shortcut is not None and outcome is None:
                 self.duration = self.clock() - self.began
-                target.lock.acquire()
+                lock = self._target.lock
+                lock.acquire()
                 try:
                     if not self.unusual:  # Read under the lock: a thread may be ending a step.
                         self.leave()
                         shortcut(self)
-                        self.steps = []
-                        return
+                        return self.steps.clear()
                 finally:
-                    target.lock.release()
-            self._finish_slowly(outcome, alike)
+                    lock.release()
+            self._finish_slowly(outcome, ending)
         except Exception as fault:
             self.done = True
             self.pipeline.internal_error(fault)
 
-    def _finish_slowly(self, outcome: Outcome | None, alike: bool) -> None:
-        target, pipeline, status = self._target, self.pipeline, self.status
+    def _finish_slowly(self, outcome: Outcome | None, repeated: Ending | None) -> None:
+        pipeline, status = self.pipeline, self.status
         if not (isinstance(status, int) and 100 <= status < 1000):
             status = 499 if outcome == "cancelled" else 500
         self.status = status = int(status)
-        if not alike:
-            target.route, target.shortcuts = UNMATCHED, [None, None]
-            target.endpoint, target.status = self._scope.get("endpoint"), status
-            try:
-                target.route = target.site.templates.find(self._scope, target.path, status)
-            except Exception as fault:
-                pipeline.internal_error(fault)
-        self.method, self.route = target.method, pipeline.labeler.routes.admit(target.route)
+        route = (repeated or self._new_ending(status)).route
+        self.method, self.route = self._target.method, pipeline.labeler.routes.admit(route)
         by_status: Outcome = "ok" if status < 400 else "client_error" if status < 500 else "error"
         self.finish(outcome or by_status)
 
-        # Only once a target repeats: many are never seen again.
-        if alike and pipeline.only and not (self.unusual or outcome) and self.route == target.route:
-            settled = not self.inference or pipeline.labeler.is_settled(self.claimed, self.labels)
+        # Only once an ending repeats: many targets are never seen again.
+        if not repeated or not pipeline.only or self.unusual or outcome or self.route != route:
+            return
+        if not self.inference or pipeline.labeler.is_settled(self.claimed, self.labels):
             draft: Any = self
-            target.shortcuts[self.inference] = (
-                pipeline.only._request_shortcut(draft) if settled else None
-            )
+            repeated.shortcuts[self.inference] = pipeline.only._request_shortcut(draft)
+
+    def _new_ending(self, status: int) -> Ending:
+        target, route = self._target, UNMATCHED
+        try:
+            route = target.site.templates.find(self._scope, target.path, status)
+        except Exception as fault:
+            self.pipeline.internal_error(fault)
+        target.ending = ending = Ending(self._scope.get("endpoint"), status, route)
+        return ending
 
 
 def _without(key: bytes, headers: list[Any]) -> list[Any]:

@@ -26,12 +26,11 @@ class Idle(Call):
         self.room, self.before_steps = 0, 0.0
 
     def take(self, run: Run) -> None:
-        pipeline = self.pipeline
-        shortcut = pipeline.cache.get(run.step.name)
+        shortcut = self.pipeline.cache.get(run.step.name)
         if shortcut is not None and not run.unusual:
             shortcut(run.duration)
         else:
-            pipeline.protect(self._record, run)
+            self.pipeline.protect(self._record, run)
 
     def _record(self, run: Any) -> None:
         pipeline = self.pipeline

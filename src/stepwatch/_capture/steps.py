@@ -2,13 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any, TypeVar, overload
 
 from .._core.schema import checked_model, label_value
-from .call import Run, Step, current
+from .call import Run, Step, get_frame, set_frame
 from .generators import pause, resume, timed_async_generator, timed_generator
 from .runs import BLOCK, UNTIMED, begin, sync_in_thread
 
@@ -163,40 +162,47 @@ class step:
         model_version: str | int | None = None,
         sync: _Sync = None,
     ) -> None:
-        self._step = make_step(name, model_name, model_version, sync)
+        plain = type(name) is str and model_name is model_version is sync is None
+        self._step = _named(name) if plain else make_step(name, model_name, model_version, sync)
         self._open: list[Run] = []
 
     def __enter__(self) -> None:
         self._open.append(begin(self._step, BLOCK))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._ending(error):
+        try:
             if error is None and self._step.sync:
                 self._step.sync()
+        except BaseException as raised:
+            self._end(raised)
+            raise
+        self._end(error)
 
     async def __aenter__(self) -> None:
         self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._ending(error):
+        try:
             if error is None and self._step.sync:
                 await sync_in_thread(self._step.sync)
-
-    @contextmanager
-    def _ending(self, error: BaseException | None) -> Iterator[None]:
-        frame = current.get()
-        # One object may be open in several tasks at once.
-        run = frame if isinstance(frame, Run) and frame in self._open else self._open[-1]
-        self._open.remove(run)
-        try:
-            yield
         except BaseException as raised:
-            error = raised
+            self._end(raised)
             raise
-        finally:
-            if run is not frame and run is not UNTIMED:
-                run.token = current.set(frame)  # A generator's block, closed in other surroundings.
-            if error is None:
-                run.end()
-            else:
-                run.fail(error)
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        frame: Any = get_frame()
+        # One object may be open in several tasks at once.
+        run = frame if frame in self._open else self._open[-1]
+        self._open.remove(run)
+        if run is not frame and run is not UNTIMED:
+            run.token = set_frame(frame)  # A generator's block, closed in other surroundings.
+        if error is None:
+            run.end()
+        else:
+            run.fail(error)
+
+
+@functools.lru_cache(maxsize=1024)
+def _named(name: str) -> Step:
+    return make_step(name, None, None, None)

@@ -149,18 +149,18 @@ class PrometheusExporter(page.Source):
         return add
 
     def _step_shortcut(self, example: StepRecord) -> Callable[[float], None] | None:
-        bounds, lock = self._bounds, self._store.lock
+        bounds, acquire, release = self._bounds, self._store.lock.acquire, self._store.lock.release
         cells = self._steps.get((example.labels.key, example.name))
         if cells is None:
             return None
 
         def add(seconds: float) -> None:
-            lock.acquire()  # Half the cost of `with`.
+            acquire()  # Half the cost of `with`.
             try:
                 cells[bisect_left(bounds, seconds)] += 1.0
                 cells[-1] += seconds
             finally:
-                lock.release()
+                release()
 
         return add
 

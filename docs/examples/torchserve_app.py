@@ -1,0 +1,54 @@
+"""A TorchServe handler in a FastAPI app, with its config.properties and metrics.yaml.
+
+cd docs/examples && TS_CONFIG_FILE=torchserve_config.properties uvicorn torchserve_app:app
+"""
+
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+
+from stepwatch import instrument, instrument_handler
+from stepwatch.exporters import TorchServeExporter
+from stepwatch.torchserve import Dimension
+
+
+class Handler:
+    """As it was under TorchServe, but for the import of `Dimension`."""
+
+    def initialize(self, context):
+        self.context = context
+        self.positive = {"good", "great", "fine"}
+        context.metrics.add_counter("ModelLoads", 1)
+
+    def preprocess(self, data):
+        self.context.metrics.add_size("BodySize", len(data[0]["body"]), unit="B")
+        return [row["body"].decode(errors="replace").lower().split() for row in data]
+
+    def inference(self, rows):
+        return [not self.positive.isdisjoint(words) for words in rows]
+
+    def postprocess(self, results):
+        labels = ["positive" if result else "negative" for result in results]
+        for idx, label in enumerate(labels):
+            self.context.metrics.add_counter("Answers", 1, idx, [Dimension("Label", label)])
+        return labels
+
+    def handle(self, data, context):
+        return self.postprocess(self.inference(self.preprocess(data)))
+
+
+exporter = TorchServeExporter.from_properties()
+context = exporter.context("sentiment")
+handler = instrument_handler(Handler())
+handler.initialize(context)
+app = FastAPI()
+
+
+@app.post("/predictions/{model}")
+async def predict(model: str, request: Request):
+    if model != context.model_name:
+        raise HTTPException(404, "Model not found")
+    results = await run_in_threadpool(handler.handle, [{"body": await request.body()}], context)
+    return results[0]
+
+
+app = instrument(app, exporters=[exporter])

@@ -1,0 +1,117 @@
+"""One of the two log files: formatted and written on a thread, and rotated across workers."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from .._core.background import Background
+from .._core.faults import Faults
+from .._store import Values
+from ._inputs import require
+from ._spelling import field, java_double, line_dimensions
+
+ROTATE_BYTES = 100 * 2**20
+MAX_QUEUED = 200_000
+
+# The time, the head, the value, the dimensions' names and values, and any request ids.
+Line = tuple[float, str, float, Values, Values, Values | None]
+
+
+def check_directory(path: Path) -> None:
+    """Raise unless the folder could be made and written to. It opens nothing."""
+    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ValueError(
+            f"log_dir: cannot write to {path}. Name a writable folder, in log_dir or in "
+            "METRICS_LOCATION."
+        )
+    require("concurrent_log_handler")
+
+
+class LogFile:
+    def __init__(self, path: Path, faults: Faults) -> None:
+        self._path = path
+        self._queue: Background[Line | None] = Background(self._write, faults, MAX_QUEUED)
+        self._handler: Any = None
+        self.put = self._queue.put
+
+    def create(self) -> None:
+        """Have the file made, if that can be done. Even this may stall, so the thread does it."""
+        self._queue.put(None)
+
+    def close(self) -> None:
+        self._queue.close()
+
+    def _write(self, lines: list[Line | None]) -> None:
+        with suppress(OSError):  # If it matters, writing fails too.
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            if None in lines:
+                self._path.open("a").close()
+        if text := "\n".join([_text(*line) for line in lines if line]):
+            # A handler that has failed may hold part of what it was given, so it is not kept.
+            handler, self._handler = self._handler or _handler_class()(self._path), None
+            handler.emit(logging.makeLogRecord({"msg": text}))
+            self._handler = handler
+
+
+def _text(
+    when: float, head: str, value: float, labels: Values, values: Values, ids: Values | None
+) -> str:
+    second, milliseconds = divmod(int(when * 1000), 1000)
+    return (
+        f"{_local_time(second)},{milliseconds:03}{head}{java_double(value)}"
+        f"{line_dimensions(labels, values)}{_id_field(ids)},timestamp:{second}"
+    )
+
+
+@lru_cache(maxsize=4)
+def _local_time(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(second))
+
+
+@lru_cache(maxsize=64)
+def _id_field(ids: Values | None) -> str:
+    return "" if ids is None else f",requestID:{','.join(map(field, ids)) or 'null'}"
+
+
+@cache
+def _handler_class() -> Any:
+    from concurrent_log_handler import ConcurrentTimedRotatingFileHandler
+
+    class Handler(ConcurrentTimedRotatingFileHandler):
+        """Takes many lines as one record, so that they share the cost of the lock."""
+
+        def __init__(self, path: Path) -> None:
+            super().__init__(
+                path,
+                when="midnight",
+                maxBytes=ROTATE_BYTES,
+                use_gzip=True,
+                encoding="utf-8",
+                keep_file_open=False,  # A forked child would keep a dead parent's lock.
+            )
+
+        def finalize_handler_configuration(self) -> None:
+            self.suffix = "%d-%b"
+            self.namer = lambda name: ".".join(name.rsplit(".log.", 1)) + ".log"
+            # After each piece the thread must win the interpreter back from the event loop.
+            self.clh.gzip_buffer = 4 * 2**20
+
+        def shouldRollover(self, record: logging.LogRecord) -> bool:
+            # The one hook that runs under the lock. A full disk or a kill can cut a line short,
+            # and ending it here keeps the next one whole.
+            with suppress(OSError), open(self.baseFilename, "r+b", buffering=0) as file:
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":
+                    file.write(b"\n")
+            return super().shouldRollover(record)
+
+        def handleError(self, record: logging.LogRecord) -> None:
+            self.close()
+            raise
+
+    return Handler

@@ -1,0 +1,131 @@
+"""Sends each metric where the mode says, and decides about those that nobody declared."""
+
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from .._core.host import Host
+from .._scrape.family import Family
+from .._store import LARGEST, Snapshot, Values
+from ._catalog import MAX_DIMENSIONS, MAX_METRICS, Catalog, Declaration, is_scraped
+from ._logs import LogFile
+from ._outlets import GROUP, LogOutlet, Outlet, StoreOutlet, report_bad_value
+from ._spelling import JavaFamily
+
+_log = logging.getLogger("stepwatch")
+_MAX_WARNINGS = 200
+
+
+class Update(NamedTuple):
+    """One update of a model's metric. `first_use` is its declaration if there is no other."""
+
+    when: float
+    first_use: Declaration
+    value: float
+    values: Values
+    ids: Values
+
+
+class Router:
+    def __init__(
+        self, host: Host, catalog: Catalog, mode: str, auto_detect: bool, log_dir: Path
+    ) -> None:
+        self._host = host
+        self._mode, self._auto_detect = mode, auto_detect
+        self._ts_log = LogFile(log_dir / "ts_metrics.log", host.faults)
+        self._model_log = LogFile(log_dir / "model_metrics.log", host.faults)
+        self.files = self._ts_log, self._model_log
+        self._taken: set[str] = set()
+        self._warned: set[str] = set()
+        self.frontend = {name: self._frontend(each) for name, each in catalog.frontend.items()}
+        self.model = {name: self._model(each) for name, each in catalog.model.items()}
+        outlets = *self.frontend.values(), *self.model.values()
+        self._declared = [each.spec for each in outlets if isinstance(each, StoreOutlet)]
+
+    def _frontend(self, declaration: Declaration) -> Outlet:
+        if not is_scraped(declaration.name, self._mode):
+            return LogOutlet(declaration, self._host, self._ts_log)
+        if self._mode == "legacy":
+            declaration = replace(declaration, type="counter")
+        return self._in_store(declaration)
+
+    def _model(self, declaration: Declaration) -> Outlet:
+        if self._mode == "prometheus":
+            return self._in_store(declaration)
+        return LogOutlet(declaration, self._host, self._model_log)
+
+    def _in_store(self, declaration: Declaration) -> Outlet:
+        self._taken |= declaration.sample_names
+        return StoreOutlet(declaration, self._host)
+
+    def update(self, update: Update, *, detect: bool = False) -> None:
+        """Take an update of a model's metric. `detect` admits it even without auto-detection."""
+        when, first_use, value, values, ids = update
+        if not abs(value) < LARGEST or (value < 0 and first_use.type == "counter"):
+            report_bad_value(self._host, first_use.name)
+        elif outlet := self.model.get(first_use.name) or self._detect(update, detect):
+            outlet.update(when, value, values, ids)
+
+    def _detect(self, update: Update, always: bool) -> Outlet | None:
+        first_use, name = update.first_use, update.first_use.name
+        if not (always or self._auto_detect):
+            fix = (
+                "it is not declared. Add it to model_metrics in the file that metrics_config "
+                "names, or set model_metrics_auto_detect=true (auto_detect=True)"
+            )
+            self._drop("undeclared_metric", name, fix)
+            return None
+        if len(update.values) != len(first_use.labels) - 1:
+            self._drop("wrong_dimensions", name, "it needs one value for each dimension name")
+            return None
+        with self._host.store.lock:
+            if name not in self.model and not (why := self._refusal(first_use)):
+                self.model[name] = self._model(first_use)
+        if name not in self.model:
+            self._drop("bad_metric", name, str(why))
+        return self.model.get(name)
+
+    def _refusal(self, first_use: Declaration) -> str | None:
+        if len(self.model) >= MAX_METRICS:
+            return f"there are already {MAX_METRICS} metrics. Move what varies into a dimension"
+        if len(first_use.labels) - 1 > MAX_DIMENSIONS:
+            return f"it has more than {MAX_DIMENSIONS} dimensions"
+        if not re.fullmatch(r"[A-Za-z0-9_ ]+", first_use.name):
+            return "its name may hold only letters, digits and underscores. Rename it"
+        if self._mode == "prometheus" and (why := first_use.unfit_for_prometheus(self._taken)):
+            return f"{why}. Rename it"
+        return None
+
+    def _drop(self, reason: str, name: str, why: str) -> None:
+        self._host.faults.count(reason)
+        if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(name)
+            _log.warning("The metric %r is dropped, because %s.", name, why)
+
+    def families(self, snapshot: Snapshot) -> Iterable[Family]:
+        """Return the declared families, and those that any worker has detected."""
+        families = {spec.name: JavaFamily.of(spec) for spec in self._declared}
+        taken = {name for each in families.values() for name in (each.name, *each.sample_names())}
+        # Sorted, so that every worker lets the same one win when two first uses conflict.
+        specs = [spec for spec in snapshot if spec.group == GROUP]
+        for spec in sorted(specs, key=lambda spec: (spec.name, spec.kind, spec.labels)):
+            found = JavaFamily.of(spec)
+            if spec.name not in families and self._mode != "prometheus":
+                continue
+            if taken.isdisjoint(names := {spec.name, *found.sample_names()}):
+                families[spec.name] = found
+                taken |= names
+            family = families.get(spec.name)
+            if family is None or family.type != found.type:
+                self._host.faults.report(
+                    "conflicting_family",
+                    f"Workers disagree about what {spec.name} is, so some are left out. Declare it "
+                    "in the file that metrics_config names.",
+                )
+                continue
+            for values, cells in snapshot[spec].items():
+                family.add(spec.labels, values, cells[1:] if spec.kind == "latest" else cells)
+        return families.values()

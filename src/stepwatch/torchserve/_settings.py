@@ -1,0 +1,139 @@
+"""The settings, from config.properties and the `TS_*` variables."""
+
+import logging
+import os
+import re
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+
+from ._inputs import read_file, require
+
+_log = logging.getLogger("stepwatch")
+
+_MODES = ("log", "prometheus", "legacy")
+_METRICS_PORT = 8082
+_MAX_INTERVAL_SECONDS = 7 * 24 * 3600
+_OVERRIDABLE = (
+    "metrics_mode",
+    "metrics_format",
+    "metrics_config",
+    "model_metrics_auto_detect",
+    "enable_metrics_api",
+    "metrics_address",
+    "disable_system_metrics",
+)
+_KEYS = (*_OVERRIDABLE, "metric_time_interval", "system_metrics_cmd", "enable_envvars_config")
+
+
+@dataclass(frozen=True)
+class _Value:
+    text: str
+    origin: str  # for messages: an option, a variable, or a file's line and key
+
+
+class Settings:
+    """Each value is checked when it is asked for, so one that is not needed cannot fail."""
+
+    def __init__(self, path: Path | None = None, **options: str | None) -> None:
+        """`options` are given by key, and win over the variables and the file."""
+        self._values = _read(path) if path else {}
+        gate = path is None or self.flag("enable_envvars_config", False)
+        for key in _OVERRIDABLE:
+            variable = f"TS_{key.upper()}"
+            text = os.environ.get(variable, "").strip()
+            if (option := options.get(key)) is not None:
+                self._values[key] = _Value(option, key.replace("metrics_mode", "mode"))
+            elif text and gate:
+                self._values[key] = _Value(text, variable)
+            elif text:
+                _log.warning(
+                    "%s is ignored, because %s does not set enable_envvars_config=true.",
+                    *(variable, path),
+                )
+        if old := self._values.get("metrics_format"):
+            _log.warning(
+                "%s is deprecated in favour of metrics_mode and TS_METRICS_MODE, where what it "
+                "called prometheus is legacy.",
+                old.origin,
+            )
+        if command := self._values.get("system_metrics_cmd"):
+            _log.warning("%s is not run. The system metrics come from psutil.", command.origin)
+
+    def _get(self, key: str) -> _Value | None:
+        if (value := self._values.get(key)) is None:
+            return None
+
+        def variable(found: re.Match[str]) -> str:
+            if found[1] not in os.environ:
+                raise ValueError(f"{value.origin} uses the variable {found[1]!r}. Set it.")
+            return os.environ[found[1]]
+
+        return _Value(re.sub(r"\$\$([^$]+)\$\$", variable, value.text).strip(), value.origin)
+
+    def flag(self, key: str, default: bool) -> bool:
+        if (value := self._get(key)) is None:
+            return default
+        if value.text.lower() not in ("true", "false"):
+            _log.warning(
+                "%s is %r, which counts as false. Write true or false.", value.origin, value.text
+            )
+        return value.text.lower() == "true"
+
+    def mode(self) -> str:
+        if (value := self._get("metrics_mode")) is None:
+            old = self._get("metrics_format")
+            return "legacy" if old and old.text.lower() == "prometheus" else "log"
+        mode = "".join(value.text.lower().split())
+        if mode not in _MODES:
+            raise ValueError(
+                f"{value.origin} is {value.text!r}, an unknown mode. Use log, prometheus or legacy."
+            )
+        return mode
+
+    def metrics_config(self) -> Path | None:
+        value = self._get("metrics_config")
+        return Path(value.text) if value else None
+
+    def address(self) -> str:
+        value = self._get("metrics_address")
+        text = value.text.rstrip("/") if value else "http://127.0.0.1"
+        has_no_port = re.fullmatch(r"(?i)http://([^:/]+|\[.+\])", text)
+        return f"{text}:{_METRICS_PORT}" if has_no_port else text
+
+    def interval_seconds(self) -> int:
+        if (value := self._get("metric_time_interval")) is None:
+            return 60
+        seconds = int(value.text) if re.fullmatch(r"\+?[0-9]{1,9}", value.text) else 0
+        if not 1 <= seconds <= _MAX_INTERVAL_SECONDS:
+            raise ValueError(
+                f"{value.origin} is {value.text!r}. Write whole seconds, from 1 to "
+                f"{_MAX_INTERVAL_SECONDS}."
+            )
+        return seconds
+
+
+def find_properties() -> Path | None:
+    if named := os.environ.get("TS_CONFIG_FILE", "").strip():
+        return Path(named)
+    default = Path("config.properties")
+    return default if default.exists() else None
+
+
+def _read(path: Path) -> dict[str, _Value]:
+    """Return the keys that are about metrics. An empty value leaves its key unset."""
+    javaproperties, data = require("javaproperties"), read_file("config.properties", path)
+    if b"\0" in data:
+        raise ValueError(f"{path} is UTF-16, or not text. Save it as Latin-1 or ASCII.")
+    # The parser stops at a broken \u escape, as in C:\users, whichever key has it.
+    data = re.sub(rb"(\\\\)|\\(?=u(?![0-9A-Fa-f]{4}))", rb"\1", data)
+    values, line = {}, 1
+    for element in javaproperties.parse(data):
+        if isinstance(element, javaproperties.KeyValue):
+            key, place = element.key.lower(), f"{path}, line {line}"
+            if key in _KEYS:
+                values[key] = _Value(element.value.strip(), f"{place}: {key}")
+            elif close := get_close_matches(key.removeprefix("ts_"), _KEYS, 1, 0.85):
+                _log.warning("%s: %r is ignored. Did you mean %s?", place, element.key, close[0])
+        line += len(re.findall(r"\r\n?|\n", element.source))
+    return {key: value for key, value in values.items() if value.text}

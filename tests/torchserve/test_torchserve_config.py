@@ -146,6 +146,7 @@ def test_the_deprecated_variable(monkeypatch, caplog):
         ("metrics_time_interval=5", "Did you mean metric_time_interval?"),
         ("TS_METRICS_MODE=legacy", "Did you mean metrics_mode?"),
         ("system_metrics_cmd=collect.py", "is not run"),
+        ("model_metrics:\n  gauge: []", "looks like metrics.yaml"),
     ],
 )
 def test_what_has_no_effect_gets_a_warning(text, words, caplog):
@@ -202,6 +203,13 @@ def test_bad_yaml_names_the_file_the_place_and_the_cause(text, message):
     Path("bad.yaml").write_text(text, "latin-1")
     with pytest.raises(ValueError, match=rf"metrics_config: bad\.yaml.*{message}"):
         TorchServeExporter(mode="prometheus", metrics_config="bad.yaml")
+
+
+def test_a_misspelled_frontend_metric_gets_a_warning(caplog):
+    listed = "{name: Requests2xx, unit: Count}, {name: WorkerLoadTime, unit: ms}"
+    Path("m.yaml").write_text(f"ts_metrics: {{counter: [{listed}]}}")
+    TorchServeExporter(metrics_config="m.yaml")
+    assert caplog.messages == ["m.yaml: nothing emits 'Requests2xx'. Did you mean Requests2XX?"]
 
 
 def test_repeated_aliases_are_read_once_and_the_last_duplicate_wins_in_a_log():

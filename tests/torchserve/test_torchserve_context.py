@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import re
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from stepwatch import request
+from stepwatch import configure, request
 from stepwatch.torchserve import (
     Dimension,
     MetricsCacheKeyError,
@@ -204,6 +205,18 @@ def test_series_and_names_are_bounded_and_totals_stay_true(rig, monkeypatch):
     by_user = made.scrape().by("Rows", "User", ModelName="m", Level="Model")
     assert by_user == {**{str(n): 1 for n in range(10)}, "_other": 90}
     assert made.dropped() == {"label_set_folded": 90, "bad_metric": 98}
+
+
+def test_workers_that_detect_other_types_agree_on_one(caplog):
+    exporters = [TorchServeExporter(mode="prometheus", auto_detect=True) for _ in range(2)]
+    recorders = [configure(exporters=[each], name="disagreeing") for each in exporters]
+    exporters[0].context("m").metrics.add_time("Mixed", 5)
+    exporters[1].context("m").metrics.add_counter("Mixed", 1)
+    for recorder in recorders:
+        with recorder:
+            text = recorder.metrics_app.scrape("", {}.get).body.decode()
+        assert re.findall(r"(?m)^# TYPE Mixed (\w+)\n.* (.*)$", text) == [("counter", "1.0")]
+    assert "Workers disagree about what Mixed is" in caplog.text
 
 
 @pytest.mark.parametrize("mode", ["log", "prometheus"])

@@ -7,8 +7,9 @@ from math import isfinite
 
 import anyio
 import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from stepwatch import batch, enqueue, instrument, request, step
+from stepwatch import batch, configure, enqueue, instrument, request, step
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.torchserve._spelling import java_double
 from support import Scrape, answer, call
@@ -174,10 +175,6 @@ async def test_the_name_filter(rig):
 
 
 def test_openmetrics_beside_exemplars_is_valid(rig):
-    from prometheus_client.openmetrics.parser import text_string_to_metric_families
-
-    from stepwatch import configure
-
     exporter = rig(mode="prometheus", alone=True).exporter
     with configure(
         exporters=[exporter, PrometheusExporter(exemplars=True)], schema=exporter._host.schema

@@ -133,6 +133,8 @@ def _read(path: Path) -> dict[str, _Value]:
             key, place = element.key.lower(), f"{path}, line {line}"
             if key in _KEYS:
                 values[key] = _Value(element.value.strip(), f"{place}: {key}")
+            elif key in ("ts_metrics", "model_metrics"):
+                _log.warning("%s: this looks like metrics.yaml. Name it in metrics_config.", place)
             elif close := get_close_matches(key.removeprefix("ts_"), _KEYS, 1, 0.85):
                 _log.warning("%s: %r is ignored. Did you mean %s?", place, element.key, close[0])
         line += len(re.findall(r"\r\n?|\n", element.source))

@@ -1,11 +1,15 @@
 """Reads metrics.yaml. It walks the YAML's nodes, because they know their place in the file."""
 
+import logging
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from ._catalog import BUILT_IN, MAX_DIMENSIONS, MAX_METRICS, Catalog, Declaration, is_scraped
 from ._inputs import read_file, require
+
+_log = logging.getLogger("stepwatch")
 
 _SECTIONS = ("ts_metrics", "model_metrics", "dimensions", "mode")
 _TYPES = ("counter", "gauge", "histogram")
@@ -22,7 +26,9 @@ def load_catalog(path: Path, mode: str) -> Catalog:
     try:
         root = yaml.compose(data, yaml.SafeLoader)
         if root is not None:
-            return _Reader(mode).catalog(root)
+            catalog = _Reader(mode).catalog(root)
+            _warn_of_misspellings(path, catalog)
+            return catalog
         mark, cause = None, "it is empty. Declare ts_metrics and model_metrics in it"
     except _NodeError as error:
         mark, cause = error.args[0].start_mark, error.args[1]
@@ -36,6 +42,14 @@ def load_catalog(path: Path, mode: str) -> Catalog:
         mark, cause = None, "it is nested too deeply. Its metrics lie five levels down"
     place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
     raise ValueError(f"metrics_config: {path}{place}: {cause}.")
+
+
+def _warn_of_misspellings(path: Path, catalog: Catalog) -> None:
+    """A frontend metric is found by its exact name, so a near miss would stay empty unnoticed."""
+    missing = {name.lower(): name for name in BUILT_IN.frontend.keys() - catalog.frontend.keys()}
+    for name in sorted(catalog.frontend.keys() - BUILT_IN.frontend.keys()):
+        if close := get_close_matches(name.lower(), missing, 1, 0.85):
+            _log.warning("%s: nothing emits %r. Did you mean %s?", path, name, missing[close[0]])
 
 
 class _Reader:

@@ -303,6 +303,21 @@ def test_the_garbage_collector_never_enters_the_sdk(sdk):
     assert sdk.count("stepwatch.step.duration", step="generate") == len(sdk.named("generate")) == 1
 
 
+def test_thousands_of_abandoned_generators_are_all_recorded(sdk):
+    @timed_step
+    def generate():
+        yield
+
+    recorder = sdk.configure()
+    cycle = [generate() for _ in range(2000)]
+    list(map(next, cycle))
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    recorder.close()
+    assert sdk.count("stepwatch.step.duration") == len(sdk.spans) == 2000
+
+
 async def test_first_steps_on_several_threads_share_one_server_span(sdk):
     class Slow(SpanProcessor):
         def on_start(self, span, parent_context=None):

@@ -101,14 +101,18 @@ class OpenTelemetryExporter(BuiltIn):
         return self._instruments
 
     def on_request(self, record: RequestRecord, /) -> None:
-        self._add(Instruments.add_request, record)
+        if garbage.collecting or garbage.waiting or not self._instruments:
+            self._add_carefully(Instruments.add_request, record)
+        else:
+            self._instruments.add_request(record)
 
     def on_step(self, record: StepRecord, /) -> None:
-        self._add(Instruments.add_step, record)
+        self._add_carefully(Instruments.add_step, record)
 
-    def _add(self, add: Callable[[Instruments, Any], None], record: Any) -> None:
-        if garbage.is_collecting():
-            garbage.put_off(self._add, add, record.freeze() if self._reads_drafts() else record)
+    def _add_carefully(self, add: Callable[[Instruments, Any], None], record: Any) -> None:
+        if garbage.is_here():
+            kept = record.freeze() if self._reads_drafts() else record
+            garbage.put_off(lambda: add(self._started(), kept))
         else:
             add(self._started(), record)
             garbage.catch_up()

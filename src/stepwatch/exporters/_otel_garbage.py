@@ -12,33 +12,35 @@ from threading import get_ident
 
 from .._store import in_forked_child
 
-_collecting: int | None = None  # the thread
-_put_off: deque[Callable[[], object]] = deque()
+# Readable, so that the usual case costs no call.
+collecting: int | None = None  # the thread
+waiting: deque[Callable[[], object]] = deque()
 
 
 @cache
 def watch() -> None:
     gc.callbacks.append(_note)
-    in_forked_child(_put_off.clear)
+    in_forked_child(waiting.clear)
 
 
 def _note(phase: str, info: object) -> None:
-    global _collecting
-    _collecting = get_ident() if phase == "start" else None
+    global collecting
+    collecting = get_ident() if phase == "start" else None
 
 
-def is_collecting() -> bool:
-    return _collecting is not None and _collecting == get_ident()
+def is_here() -> bool:
+    """Tell whether the collector is what runs this code."""
+    return collecting == get_ident()
 
 
 def put_off(function: Callable[..., object], *args: object) -> None:
-    _put_off.append(partial(function, *args))
+    waiting.append(partial(function, *args))
 
 
 def catch_up() -> None:
-    while _put_off and not is_collecting():
+    while waiting and not is_here():
         try:
-            function = _put_off.popleft()
+            function = waiting.popleft()
         except IndexError:  # Another thread took the last one.
             return
         function()

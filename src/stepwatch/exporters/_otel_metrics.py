@@ -7,9 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
-from opentelemetry.context import Context
 from opentelemetry.metrics import (
     CallbackOptions,
     Histogram,
@@ -67,7 +65,8 @@ class Instruments:
         )
 
     def add_request(self, record: RequestRecord) -> None:
-        labels, context = record.labels, _context(record)
+        # A draft has its span, for the SDK's exemplars to point to.
+        labels, context = record.labels, getattr(getattr(record, "span", None), "context", None)
         attributes = {
             **labels,
             "method": record.method,
@@ -89,18 +88,14 @@ class Instruments:
             self._per_token.record(record.time_per_token, labels, context)
 
     def add_step(self, step: StepRecord) -> None:
-        attributes, context = {**step.labels, "step": step.name}, _context(step)
+        attributes, span = {**step.labels, "step": step.name}, getattr(step, "span", None)
+        context = span.context if span else None
         self._steps.record(step.duration, attributes, context)
         if step.error_type:
             self._errors.add(1, {**attributes, "error_type": step.error_type}, context)
 
     def add_batch(self, labels: Labels, size: int) -> None:
         self._batches.record(size, labels)
-
-
-def _context(draft: Any) -> Context | None:
-    """Return the context of a draft's span, so that the SDK's exemplars point to it."""
-    return getattr(getattr(draft, "span", None), "context", None)
 
 
 def _observe(

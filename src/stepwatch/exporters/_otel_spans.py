@@ -41,12 +41,15 @@ class _Place:
     leftover: Span | None = None  # an earlier request's span that is still current in this one
     activation: Activation  # of a batch
 
-    def __init__(self, span: Span, context: Context, ids: Mapping[str, Any]) -> None:
+    def __init__(self, span: Span, context: Context, ids: dict[str, Any]) -> None:
         self.span = span
         self.context = set_span_in_context(span, context)
         self.trace_id = span.get_span_context().trace_id
         self.ids = ids
         self.held: deque[Run] = deque()
+
+    def holds(self, span: Span) -> bool:
+        return span is not self.leftover and span.get_span_context().trace_id == self.trace_id
 
 
 class Spans:
@@ -61,18 +64,15 @@ class Spans:
         self._lock = threading.RLock()  # A request's first steps may begin on several threads.
 
     def step_began(self, run: Run) -> None:
-        context = get_current()
-        current = get_current_span(context)
-        place = self._place(run.call)
+        context, place = get_current(), self._place(run.call)
         if place is None or not place.trace_id:
-            if has_ended(current):
+            if has_ended(get_current_span(context)):
                 context = set_span_in_context(INVALID_SPAN, context)
         elif not context:
             context = place.context
-        elif current is place.leftover or current.get_span_context().trace_id != place.trace_id:
+        elif not place.holds(get_current_span(context)):
             context = Context({**context, **place.context})
-        span = self._tracer.start_span(run.name, context, attributes=place.ids if place else None)
-        run.span = Activation(span, context)
+        run.span = Activation(self._tracer.start_span(run.step.name, context), context)
 
     def step_resumed(self, run: Run) -> None:
         if run.span:
@@ -219,8 +219,10 @@ def _release(place: _Place) -> None:
 
 
 def _end_step(run: Run) -> None:
+    # All attributes in one call: the SDK charges more for each call than for each attribute.
     labels = getattr(run, "labels", None) or _labels(run.call, run.step.model)
-    _end(run.span.span, labels, run.error_type, run.span.ended)
+    attributes = labels | place.ids if isinstance(place := run.call.span, _Place) else labels
+    _end(run.span.span, attributes, run.error_type, run.span.ended)
 
 
 def _end_request(span: Span, call: Call, at: int) -> None:
@@ -235,7 +237,7 @@ def _end_request(span: Span, call: Call, at: int) -> None:
 
 
 def _end(span: Span, attributes: Mapping[str, Any], error_type: str | None, at: int) -> None:
-    if garbage.is_collecting():
+    if garbage.collecting and garbage.is_here():
         garbage.put_off(_end, span, attributes, error_type, at)
         return
     span.set_attributes(attributes)

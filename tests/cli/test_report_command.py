@@ -75,7 +75,7 @@ def test_the_table(traffic, report):
     rows = [line.split() for line in report.text(traffic.json).splitlines()]
     assert rows[0] == "m, version 1 1 request, 0 errors, from JSON lines".split()
     assert ["preprocess", "1", *["2.50"] * 4, "<1%"] in rows
-    assert ["predict", "1", *["1,500"] * 4, "100%", "━" * 11 + "╸"] in rows
+    assert ["predict", "1", *["1,500"] * 4, "100%", "━" * 12] in rows
     assert "req-1 1.50 s predict, 1.50 s".split() in rows
 
 

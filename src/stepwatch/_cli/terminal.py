@@ -18,6 +18,8 @@ from .request import Request, position
 from .summary import COLUMNS, ESTIMATES, Summary
 from .text import duration, milliseconds, percent, printable
 
+_BAR = 12  # characters
+
 
 def show(view: RenderableType) -> None:
     console = _console()
@@ -90,17 +92,14 @@ def waterfalls(requests: list[Request], warnings: list[str]) -> Group:
 
 def _table(summary: Summary) -> Table:
     table = _columns("times in ms", *COLUMNS, "share")
-    table.add_column(width=12)
+    table.add_column(width=_BAR)
     for row in summary.rows:
         worst = row is summary.bottleneck
-        color = "red" if worst else "cyan"
-        bar = ProgressBar(
-            1, row.share or 0, style="black", complete_style=color, finished_style=color
-        )
+        # A full bar of the share's width: a track behind it would look like a bar on some themes.
+        width = round((row.share or 0) * _BAR)
+        bar = ProgressBar(1, 1, width, finished_style="red" if worst else "cyan") if width else ""
         style = "bold" if worst else "dim" if position(row.name) else ""
-        table.add_row(
-            _text(row.name), *row.cells(), percent(row.share), bar if row.share else "", style=style
-        )
+        table.add_row(_text(row.name), *row.cells(), percent(row.share), bar, style=style)
     if summary.total:
         table.add_section()
         table.add_row(summary.total.name, *summary.total.cells())

@@ -232,7 +232,6 @@ def test_djangos_own_metrics_path_is_refused(pattern, refused, monkeypatch):
 
 
 @pytest.mark.anyio
-@pytest.mark.xfail(reason="Routes that cannot be read are taken for no routes, with no warning.")
 async def test_an_app_whose_routes_cannot_be_read_gets_a_warning(caplog):
     async def bare(scope, receive, send):
         await answer(send, body=b"theirs")

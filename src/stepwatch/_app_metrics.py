@@ -10,7 +10,7 @@ from ._capture.call import batch_labels
 from ._capture.verbs import current_requests
 from ._core.checks import RESERVED_LABELS, as_tuple, check_label_names
 from ._core.pipeline import Pipeline
-from ._core.schema import DEFAULT_VERSION, label_value
+from ._core.schema import label_value, named_model
 from ._store import LARGEST, Cap, Limit, Spec, Values
 
 _OURS = r"stepwatch_|ts_(inference|queue)_|request_((pre|post)process|predict|explain)_seconds"
@@ -56,6 +56,9 @@ class _Metric:
         if not abs(number) < LARGEST or (number < 0 and self._spec.kind == "counter"):
             message = f"{self._spec.name} ignored a value that is negative or no finite number."
             return pipeline.faults.report("bad_value", message)
+        if how != "set" and self._spec.kind == "latest":  # Each worker would add to its own value.
+            message = f"{self._spec.name} ignored inc() or dec(). With mode='latest', use set()."
+            return pipeline.faults.report("bad_value", message)
         try:
             if not pipeline.started:
                 pipeline.start()
@@ -64,17 +67,16 @@ class _Metric:
                 if how == "observe":
                     return self._table.observe(key, number)
                 cells = self._table[key]
-                cells[-1] = number + (cells[-1] if how == "add" else 0)
+                change = -number if how == "subtract" else number
+                cells[-1] = number if how == "set" else cells[-1] + change
                 if self._spec.kind == "latest":
                     cells[0] = time.time()
         except Exception as error:
             pipeline.faults.report("bad_value", f"{self._spec.name} was not updated.", error)
 
     def _key(self, labels: dict[str, object]) -> tuple[Any, ...]:
-        pipeline, model = self._pipeline, None
-        name, version = labels.pop("model_name", None), labels.pop("model_version", None)
-        if name:
-            model = label_value(name), label_value(version or DEFAULT_VERSION)
+        pipeline = self._pipeline
+        model = named_model(labels.pop("model_name", None), labels.pop("model_version", None))
         calls = current_requests() if self._follows_request else ()
         if calls and calls[0].pipeline.host is pipeline.host:
             shared = calls[0].labels_now(model) if len(calls) == 1 else batch_labels(calls, model)
@@ -112,4 +114,4 @@ class Gauge(_Metric):
         self._update("add", amount, labels)
 
     def dec(self, amount: float = 1, /, **labels: object) -> None:
-        self._update("add", -amount, labels)
+        self._update("subtract", amount, labels)

@@ -62,6 +62,7 @@ class _Watch:
         else:
             self._endpoint = self.recorder._add_endpoint(cast("EndpointOptions", own))
         self.pipeline = self.recorder._pipeline
+        self.pipeline.standalone_in = None
         if name := self.pipeline.host.default_name:
             name.serves_app()
 
@@ -69,6 +70,13 @@ class _Watch:
         by_default = any(source._serves for source in self.recorder._sources)
         path = settings.get("metrics_path", "/metrics" if by_default else None)
         self._metrics_path = None if settings.get("metrics_address") else path
+        unused = not (self._metrics_path or own.get("metrics_address"))
+        bypassed = unused or self.recorder._endpoint_options.get("metrics_address")
+        if options.get("recorder") and own.get("metrics_token") and bypassed:
+            raise ValueError(
+                "metrics_token would not guard the recorder's own metrics_address or metrics_app. "
+                "Give it to configure() instead."
+            )
         # Routes can be added until the app has started, so this is checked up to three times.
         self._unchecked = "metrics_path" not in settings
         self._app = app
@@ -123,7 +131,8 @@ class _Watch:
         target = Target(self._site, scope.get("method", ""), path)
         if scope["type"] == "websocket":
             return Socket(target, scope, receive, send)
-        if len(scope["method"]) + len(scope["path"]) <= MAX_PATH_LENGTH:
+        has_gauge = self.pipeline.fixed in self.pipeline.in_flight  # Not if the disk is full.
+        if has_gauge and len(scope["method"]) + len(scope["path"]) <= MAX_PATH_LENGTH:
             if len(self.pipeline.cache) >= _MAX_TARGETS:
                 self.pipeline.cache.clear()
             self.pipeline.cache[key] = target
@@ -146,22 +155,24 @@ class _Watch:
         if scope.get("method") not in ("GET", "HEAD"):
             return False
         try:
-            self._check_metrics_path()  # Without a lifespan, this is the first chance.
+            self._check_metrics_path(last=True)  # Without a lifespan, this is the first chance.
         except ValueError as error:
             self._metrics_path = None
             self.pipeline.faults.report("start_error", f"Metrics are not served. {error}")
         self._unchecked = False
         return self._metrics_path is not None
 
-    def _check_metrics_path(self) -> None:
-        try:
-            taken = self._unchecked and self._metrics_path and serves(self._app, self._metrics_path)
-        except Exception:
-            logging.getLogger("stepwatch").warning(
-                "The app's routes cannot be read. If it has its own /metrics, ours hides it.",
-                exc_info=True,
-            )
+    def _check_metrics_path(self, *, last: bool = False) -> None:
+        if not (self._unchecked and self._metrics_path):
             return
+        taken = None
+        with suppress(Exception):
+            taken = serves(self._app, self._metrics_path)
+        if taken is None and last:
+            logging.getLogger("stepwatch").warning(
+                "The app's routes cannot be read. If it has its own /metrics, ours hides it. "
+                "Pass metrics_path to say which path is ours."
+            )
         if taken:
             raise ValueError(
                 "The app has its own /metrics. Pass metrics_path='/metrics' to replace it, another "
@@ -219,7 +230,8 @@ class StepwatchMiddleware:
             if name and self._own_recorder and "app_root_path" in scope:
                 # A mounted app builds us at its first request, in another order in each worker.
                 paths = [getattr(r, "path", "") for r in getattr(scope.get("app"), "routes", ())]
-                traits = repr((watch.pipeline.host.schema, paths)).encode()
+                mount = None if scope.get("path_params") else scope.get("root_path")
+                traits = repr((watch.pipeline.labeler.model, mount, paths)).encode()
                 name.serves_app(f"m-{hashlib.sha256(traits).hexdigest()[:12]}")
         await self._watched(scope, receive, send)
 

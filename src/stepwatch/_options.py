@@ -22,7 +22,7 @@ class RecorderOptions(EndpointOptions, total=False):
     name: str | None
     enable_latency_logging: bool
     clock: Callable[[], float]
-    new_id: Callable[[], str]
+    new_id: Callable[[], object]
 
 
 def check_keywords(function: str, options: Mapping[str, object], known: Iterable[str]) -> None:

@@ -41,7 +41,7 @@ class Recorder:
             host,
             exporters,
             _checked(options, "clock", time.perf_counter),
-            _checked(options, "new_id", ids.new_uuid),
+            ids.as_text(_checked(options, "new_id", ids.new_uuid)),
         )
         self._sources = [each for each in exporters if isinstance(each, Source)]
         self._metrics: dict[str, Any] = {}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ._capture.runs import make_newest
+from ._core.ids import as_text
 from ._core.records import RequestRecord, StepRecord
 from ._recorder import Recorder
 
@@ -58,7 +59,7 @@ def capture(
     target: object = None,
     *,
     clock: Callable[[], float] | None = None,
-    new_id: Callable[[], str] | None = None,
+    new_id: Callable[[], object] | None = None,
 ) -> Iterator[CapturingExporter]:
     """Keep the records that are made during the block.
 
@@ -79,7 +80,7 @@ def capture(
     exporters, real_clock, real_ids = pipeline.exporters, pipeline.clock, pipeline.new_id
     pipeline.connect([*exporters, captured])
     pipeline.clock = pipeline.idle.clock = clock or real_clock
-    pipeline.new_id = new_id or real_ids
+    pipeline.new_id = as_text(new_id) if new_id else real_ids
     make_newest(pipeline.idle)
     try:
         yield captured

@@ -453,7 +453,6 @@ def test_only_a_bounded_number_of_spans_wait_for_the_request(sdk):
     assert len(sdk.named("predict")) == sdk.count("stepwatch.step.duration") == 1000
 
 
-@pytest.mark.xfail(reason="Exchange.forget does not tell the tracer")
 async def test_spans_end_when_a_request_turns_out_to_be_excluded(sdk):
     def authenticating(app):
         async def middleware(scope, receive, send):

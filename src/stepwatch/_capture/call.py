@@ -7,18 +7,20 @@ as class attributes, and whatever departs from the usual says so by setting `Cal
 import sys
 import time
 from collections.abc import Callable, Set
+from contextlib import suppress
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._core.labels import NO_MODEL, UNKNOWN
 from .._core.pipeline import Pipeline
-from .._core.records import Labels, Outcome, RequestRecord, StepRecord
+from .._core.records import Labels, Outcome, RequestRecord, StepRecord, Unlisted
 from .._core.schema import Model
 from .._store import Values, in_forked_child
 
 MAX_HELD = 256
 NONE: Set[str] = frozenset()
+Paused = dict["Run", tuple[float, Any]]  # since when, and the frame to go back to
 
 current: "ContextVar[Call | Run | None]" = ContextVar("stepwatch", default=None)
 """The innermost step that is running, or else the request or batch."""
@@ -34,6 +36,7 @@ class Step:
     name: str
     model: Model | None = None
     sync: Callable[[], object] | None = None
+    function_name: str | None = None
     plain_name: str | None = field(init=False)  # None if it has a model
 
     def __post_init__(self) -> None:
@@ -84,6 +87,30 @@ class Run:
                 call.pipeline.protect(call.spill)
         else:
             call.take(self)
+
+    def pause(self) -> Paused:
+        """Stop the clock and leave the context. Returns what `resume` needs, in any context."""
+        call = self.call
+        now, frame = call.clock(), get_frame()  # the run, or a block that is open inside it
+        with suppress(ValueError):
+            reset_frame(self.token)
+        if tracer := call.pipeline.tracer:
+            call.pipeline.guard(tracer.step_paused, self)
+        paused = (call.rare or call.extras()).paused if call.request_id and not call.done else {}
+        paused[self] = now, frame
+        return paused
+
+    def resume(self, paused: Paused) -> bool:
+        """Go on, unless the run has ended with its request."""
+        if (state := paused.pop(self, None)) is None:
+            return False
+        if tracer := self.call.pipeline.tracer:
+            self.call.pipeline.guard(tracer.step_resumed, self)
+        self.token = set_frame(state[1])
+        away = self.call.clock() - state[0]
+        self.began += away
+        self.paused += away
+        return True
 
     def fail(self, error: BaseException) -> None:
         if name := error_type(error):
@@ -205,6 +232,11 @@ class Call:
     def finish(self, outcome: Outcome) -> None:
         """Record the request."""
         pipeline = self.pipeline
+        if self.rare and outcome in ("cancelled", "error"):
+            # Starlette abandons a stream's generator, for the garbage collector to close some day.
+            for run in reversed(list(self.rare.paused)):
+                if run.resume(self.rare.paused):
+                    run.end()
         self.outcome = outcome
         self.duration = self.clock() - self.began
         with pipeline.store.lock:
@@ -252,14 +284,20 @@ class Call:
             tokens=self.tokens,
             time_per_token=self.time_per_token,
             trace_id=self.trace_id,
+            _unlisted=self.unlisted(),
         )
+
+    def unlisted(self) -> Unlisted:
+        if not self.rare:
+            return ()
+        return tuple((*key, seconds) for key, seconds in list(self.rare.unlisted.items()))
 
     def totals(self, runs: list[Run]) -> dict[str, float]:
         """Return the time by step name of these runs, and of those that had no room."""
         totals: dict[str, float] = {}
         for run in runs:
             totals[run.name] = totals.get(run.name, 0.0) + run.duration
-        for name, seconds in list(self.rare.unlisted.items()) if self.rare else ():
+        for name, _, seconds in self.unlisted():
             totals[name] = totals.get(name, 0.0) + seconds
         return totals
 
@@ -269,9 +307,11 @@ class Rare:
 
     def __init__(self) -> None:
         self.failed = False
-        self.unlisted: dict[str, float] = {}
+        self.unlisted: dict[tuple[str, tuple[str, ...]], float] = {}  # by name and parents
         self.unlisted_end = 0.0
+        self.paused: Paused = {}
         self.waits: set[Any] = set()
+        self.waiting_since = 0.0
         self.batches: list[tuple[tuple[Call, ...], int]] = []  # requests, size
         # (time, count so far), at the first and the latest report
         self.first_tokens: tuple[float, int] | None = None
@@ -280,7 +320,8 @@ class Rare:
 
     def add_unlisted(self, runs: list[Run]) -> None:
         for run in runs:
-            self.unlisted[run.name] = self.unlisted.get(run.name, 0.0) + run.duration
+            key = run.name, run.parents
+            self.unlisted[key] = self.unlisted.get(key, 0.0) + run.duration
             self.unlisted_end = max(self.unlisted_end, run.began + run.duration)
 
     def settle(self, call: Call) -> None:
@@ -304,7 +345,7 @@ class Rare:
 def batch_labels(members: tuple[Call, ...], model: Model | None = None) -> Labels:
     """Return the labels that a batch's requests have in common."""
     labeler = members[0].pipeline.labeler
-    models = {model or member.known_model() for member in members}
+    models = {model or member.known_model() for member in members} - {UNKNOWN}
     extras = [each.extra or labeler.unset for each in members if each.pipeline.labeler is labeler]
     columns = [set(column) for column in zip(*extras, strict=True)]
     return labeler.labels(

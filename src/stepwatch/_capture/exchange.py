@@ -45,11 +45,15 @@ class Target:
         self.header, self.server_timing = site.header, site.server_timing
         self.path = path
         self.method = method if method in _METHODS else OTHER
-        on_route, self.model, source = models.match(site.patterns, path)
+        on_route, model, source = models.match(site.patterns, path)
         self.inference = on_route and method in ("POST", "PUT")
+        # In `GET /predictions/<x>`, x is as likely a job's id as a model.
+        declared = method == "GET" and site.patterns is not models.KNOWN_ROUTES
+        credible = self.inference or declared or model in pipeline.labeler.trusted
+        self.model = model if credible else None
         self.model_in = source if self.inference and pipeline.labeler.model is None else ""
-        if not pipeline.started:
-            pipeline.start()
+        if not pipeline.serving:
+            pipeline.start(serving=True)
         self.lock = pipeline.store.lock
         with self.lock:
             self.in_flight = pipeline.in_flight[pipeline.fixed]
@@ -104,7 +108,11 @@ class Exchange(Call):
         headers.append(header)
         scope["headers"] = headers
         try:
-            scope["state"]["request_id"] = request_id
+            state = scope["state"]
+            if "request_id" in state and scope.get("http_version") == "2":
+                # hypercorn 0.17 gives all of a connection's streams one dict.
+                scope["state"] = state = {**state}
+            state["request_id"] = request_id
         except KeyError:
             scope["state"] = {"request_id": request_id}
         scope[SCOPE_KEY] = self
@@ -231,6 +239,8 @@ class Exchange(Call):
                 self.leave()
                 self.held += self.steps  # Any that have run are recorded alone.
         self.spill()
+        if tracer := self.pipeline.tracer:
+            self.pipeline.guard(tracer.request_forgotten, self)
 
     def _finish(self, outcome: Outcome | None) -> None:
         """Record the request. With no `outcome`, the reply is whole and its status decides."""

@@ -2,33 +2,10 @@
 
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from contextlib import suppress
 from typing import Any
 
-from .call import Run, Step, current
+from .call import Step
 from .runs import UNTIMED, begin, sync_in_thread
-
-
-def pause(run: Run) -> tuple[float, Any]:
-    """Stop a run's clock and leave its context. Returns what `resume` needs, in any context."""
-    if run is UNTIMED:
-        return 0.0, None
-    state = run.call.clock(), current.get()  # the run, or a block that is open inside it
-    with suppress(ValueError):
-        current.reset(run.token)
-    if tracer := run.call.pipeline.tracer:
-        run.call.pipeline.guard(tracer.step_paused, run)
-    return state
-
-
-def resume(run: Run, state: tuple[float, Any]) -> None:
-    if run is not UNTIMED:
-        if tracer := run.call.pipeline.tracer:
-            run.call.pipeline.guard(tracer.step_resumed, run)
-        run.token = current.set(state[1])
-        away = run.call.clock() - state[0]
-        run.began += away
-        run.paused += away
 
 
 def timed_generator(function: Callable[..., Any], step: Step) -> Callable[..., Any]:
@@ -46,12 +23,12 @@ def timed_generator(function: Callable[..., Any], step: Step) -> Callable[..., A
                     step.sync()
                 if finished:
                     break
-                paused = pause(run)
+                paused = run.pause()
                 try:
                     advance, value = inner.send, (yield item)
                 except BaseException as thrown:  # GeneratorExit too: that is how `close` works.
                     advance, value = inner.throw, thrown
-                resume(run, paused)
+                run = run if run.resume(paused) else UNTIMED
         except BaseException as error:
             try:
                 inner.close()  # Still open if `sync` raised.
@@ -80,12 +57,12 @@ def timed_async_generator(function: Callable[..., Any], step: Step) -> Callable[
                     await sync_in_thread(step.sync)
                 if finished:
                     break
-                paused = pause(run)
+                paused = run.pause()
                 try:
                     advance = inner.asend((yield item))
                 except BaseException as thrown:
                     advance = inner.athrow(thrown)
-                resume(run, paused)
+                run = run if run.resume(paused) else UNTIMED
         except BaseException as error:
             try:
                 await inner.aclose()

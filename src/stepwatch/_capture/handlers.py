@@ -4,15 +4,19 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from types import MethodType
 from typing import Any, TypeVar
 
 import wrapt
 
 from .._core.checks import as_tuple
+from .._core.schema import Model
 from .call import Step
 from .steps import make_step, timed
 
 _H = TypeVar("_H")
+_Marks = dict[str, Model | None]  # an object's timed methods, and their models
+_MARKS = "_stepwatch_steps"
 
 _USUAL_STEPS = (
     *("preprocess", "decode_request", "predict", "inference"),
@@ -85,9 +89,6 @@ class _TimedDescriptor:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return _retimed(self._descriptor.__get__(instance, owner), self._step)
 
-    def call(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__get__(instance, type(instance))(*args, **kwargs)
-
 
 class _TimedAttribute(functools.partial[Any]):
     """An object's own callable attribute. `inspect` sees a partial's kind, and this one pickles."""
@@ -107,51 +108,65 @@ def _timed_attribute(function: Any, step: Step) -> _TimedAttribute:
 
 
 def _patch(handler: Any, planned: dict[str, Step]) -> None:
-    own = vars(handler)
-    methods: dict[str, Step] = own["__reduce_ex__"].args[1] if "__reduce_ex__" in own else {}
+    own, owner = vars(handler), type(handler)
+    marks: _Marks = dict(own.get(_MARKS, {}))
     for name, step in planned.items():
-        if name in methods:
-            methods[name] = step if step.model else methods[name]
-        elif name in own or not hasattr(type(handler), name):
+        if inspect.isdatadescriptor(inspect.getattr_static(owner, name, None)):
+            raise TypeError(f"{name} of {handler!r} is a property. Time what it returns instead.")
+        if name in own or not hasattr(owner, name):
             own[name] = _timed_attribute(getattr(handler, name), step)
         else:
-            methods[name] = step
-    _bind_methods(handler, methods)
+            marks[name] = step.model or marks.get(name)
+    if marks:
+        _mark(handler, marks)
 
 
-def _bind_methods(handler: Any, methods: dict[str, Step]) -> None:
-    own, owner = vars(handler), type(handler)
-    for name, step in methods.items():
-        member = _timed_member(owner, name, step)
-        if isinstance(member, _TimedDescriptor):
-            # Looked up at each call: it may need state that an object being unpickled lacks.
-            own[name] = functools.partial(member.call, handler)
-        else:
-            own[name] = member.__get__(handler, owner)
-    # pickle and copy look this up on the object. Without it, a shallow copy's timed methods would
-    # still be bound to the original.
-    own["__reduce_ex__"] = functools.partial(_reduce, handler, methods)
+def _mark(handler: Any, marks: _Marks) -> None:
+    owner = type(handler)
+    for name in (*marks, "__reduce_ex__"):
+        if not isinstance(vars(owner).get(name), _IfMarked):
+            wrapt.apply_patch(owner, name, _IfMarked(owner, name))
+    vars(handler)[_MARKS] = marks
 
 
-def _reduce(handler: Any, methods: dict[str, Step], protocol: int) -> Any:
-    owner: Any = type(handler)
-    reduced = owner.__reduce_ex__(handler, protocol)
-    if isinstance(reduced, str):
-        return reduced
-    make, args, *rest = reduced
-    patches = {*methods, "__reduce_ex__"}
+class _IfMarked:
+    """Stands in a class for a method, and times it on the objects that are marked.
 
-    def without_patches(state: Any) -> Any:
-        if type(state) is tuple:
-            return tuple(map(without_patches, state))
-        if type(state) is dict:
-            return {name: value for name, value in state.items() if name not in patches}
-        return state
+    Timed methods kept on the object would stay bound to it in any copy of its `__dict__`.
+    """
 
-    return _rebuild, (make, args, dict(methods)), *map(without_patches, rest[:1]), *rest[1:]
+    def __init__(self, owner: type, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._member = vars(owner).get(name)  # None if it is inherited
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        name, method = self._name, self._member
+        if method is None:
+            method = getattr(super(self._owner, owner if instance is None else instance), name)
+        elif hasattr(type(method), "__get__"):
+            method = method.__get__(instance, owner)
+        marks = vars(instance).get(_MARKS, {}) if type(instance) is self._owner else {}
+        if marks and name == "__reduce_ex__":
+            return functools.partial(_reduce, method, marks)
+        if name not in marks:
+            return method
+        if inspect.ismethod(method):
+            return MethodType(_timed_once(method.__func__, name, marks[name]), method.__self__)
+        return _retimed(method, Step(name, marks[name]))
 
 
-def _rebuild(make: Callable[..., Any], args: tuple[Any, ...], methods: dict[str, Step]) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _timed_once(function: Any, name: str, model: Model | None) -> Callable[..., Any]:
+    return _retimed(function, Step(name, model))
+
+
+def _reduce(reduce: Callable[[int], Any], marks: _Marks, protocol: int) -> Any:
+    """Have a pickled object marked again, and its class patched, in the process that loads it."""
+    reduced = reduce(protocol)
+    return reduced if isinstance(reduced, str) else (_rebuild, (*reduced[:2], marks), *reduced[2:])
+
+
+def _rebuild(make: Callable[..., Any], args: tuple[Any, ...], marks: _Marks) -> Any:
     handler = make(*args)
-    _bind_methods(handler, methods)
+    _mark(handler, marks)
     return handler

@@ -8,11 +8,12 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from .._core.pipeline import Pipeline
-from .call import Call, Run, Step, get_frame, set_frame
+from .call import Call, Paused, Run, Step, get_frame, set_frame
 
 BLOCK = (object(),)
 """The arguments of a `with step()` block."""
 
+_MAX_PARENTS = 32
 _sync_threads: RunVar[anyio.CapacityLimiter] = RunVar("stepwatch_sync_threads")
 
 
@@ -42,7 +43,14 @@ class Idle(Call):
             pipeline.cache[run.name] = pipeline.only._step_shortcut(run)
 
 
-class _Traced(Run):
+class _Placed(Run):
+    def end(self) -> None:
+        super().end()
+        # The token holds the outer run, so a task that starts its own successor would keep all.
+        del self.token
+
+
+class _Traced(_Placed):
     def end(self) -> None:
         pipeline, stop = self.call.pipeline, self.call.clock()
         if tracer := pipeline.tracer:
@@ -60,6 +68,9 @@ class _Untimed(Run):
 
     def end(self) -> None:
         pass
+
+    def pause(self) -> Paused:
+        return {}
 
     def fail(self, error: BaseException) -> None:
         pass
@@ -125,13 +136,13 @@ def _placed(step: Step, args: tuple[Any, ...]) -> Run:
         if (outer_args := outer.args) is not None:
             if outer.step.name == step.name and _continues(outer.step, outer_args, step, args):
                 return UNTIMED
-            parents = (*outer.parents, outer.name)
+            parents = (*outer.parents, outer.name)[-_MAX_PARENTS:]
     if call is None or call.closed or call is call.pipeline.idle:
         call = idle_call(call)
         if call is None:
             return UNTIMED
     pipeline = call.pipeline
-    run = _Traced() if pipeline.tracer else Run()
+    run = _Traced() if pipeline.tracer else _Placed()
     run.step, run.call, run.parents = step, call, parents
     if (name := pipeline.labeler.steps.admit(step.name)) != step.name:
         run.step = Step(name, step.model)
@@ -149,6 +160,7 @@ def _continues(outer: Step, outer_args: tuple[Any, ...], step: Step, args: tuple
     """Tell an override's call of its base method from recursion, or from another object's step."""
     return (
         step is not outer
+        and step.function_name == outer.function_name
         and step.model in (None, outer.model)
         and args is not BLOCK
         and (args[0] if args else None) is (outer_args[0] if outer_args else None)

@@ -2,13 +2,16 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Coroutine
-from types import CoroutineType
+from contextlib import suppress
+from dataclasses import replace
+from types import CoroutineType, FunctionType
 from typing import Any, TypeVar, overload
 
-from .._core.schema import checked_model, label_value
+from .._core.schema import checked_model, label_value, named_model
 from .call import Run, Step, get_frame, set_frame
-from .generators import pause, resume, timed_async_generator, timed_generator
+from .generators import timed_async_generator, timed_generator
 from .runs import BLOCK, UNTIMED, begin, sync_in_thread
 
 _F = TypeVar("_F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
@@ -72,6 +75,7 @@ def make_step(name: object, model_name: object, model_version: object, sync: _Sy
 
 def timed(function: Callable[..., Any], step: Step) -> Callable[..., Any]:
     """Return a plain function of the same kind, which pickles wherever `function` did."""
+    step = replace(step, function_name=getattr(function, "__name__", None))
     if inspect.isasyncgenfunction(function):
         wrapper = timed_async_generator(function, step)
     elif inspect.isgeneratorfunction(function):
@@ -80,11 +84,24 @@ def timed(function: Callable[..., Any], step: Step) -> Callable[..., Any]:
         wrapper = _timed_coroutine(function, step)
     else:
         wrapper = _timed_function(function, step)
+    with suppress(AttributeError, NameError):  # no plain function, or annotations that must wait
+        wrapper = _with_annotated_names(wrapper, inspect.unwrap(function))
     functools.update_wrapper(wrapper, function, updated=())
     if inspect.isroutine(function):
         vars(wrapper).update(getattr(function, "__dict__", {}), __wrapped__=function)
     vars(wrapper)["_stepwatch"] = step, function
     return wrapper
+
+
+def _with_annotated_names(wrapper: Any, function: Any) -> Any:
+    """Older releases of FastAPI look the names in quoted annotations up in `wrapper`'s globals."""
+    text = " ".join(each for each in function.__annotations__.values() if isinstance(each, str))
+    code, theirs = wrapper.__code__, function.__globals__
+    names = (set(re.findall(r"\w+", text)) & theirs.keys()) - set(code.co_names)
+    if not names:
+        return wrapper
+    namespace = wrapper.__globals__ | {name: theirs[name] for name in names}
+    return FunctionType(code.replace(), namespace, closure=wrapper.__closure__)
 
 
 def _timed_function(function: Callable[..., Any], step: Step) -> Callable[..., Any]:
@@ -127,13 +144,13 @@ def _timed_coroutine(function: Callable[..., Any], step: Step) -> Callable[..., 
 
 
 def _awaited(
-    coroutine: Coroutine[Any, Any, Any], run: Run, sync: _Sync
+    coroutine: Coroutine[Any, Any, Any], begun: Run, sync: _Sync
 ) -> Coroutine[Any, Any, Any]:
     """Carry a plain function's run on into the coroutine that it returned."""
-    paused = pause(run)
+    paused = begun.pause()
 
     async def rest() -> Any:
-        resume(run, paused)
+        run = begun if begun.resume(paused) else UNTIMED
         try:
             result = await coroutine
             if sync is not None:
@@ -162,8 +179,11 @@ class step:
         model_version: str | int | None = None,
         sync: _Sync = None,
     ) -> None:
-        plain = type(name) is str and model_name is model_version is sync is None
-        self._step = _named(name) if plain else make_step(name, model_name, model_version, sync)
+        if type(name) is str and model_name is None and sync is None:
+            self._step = _named(name)
+        else:  # The model may be a client's word, so it is never a reason to raise.
+            model_name, model_version = named_model(model_name, model_version) or (None, None)
+            self._step = make_step(name, model_name, model_version, sync)
         self._open: list[Run] = []
 
     def __enter__(self) -> None:

@@ -2,11 +2,10 @@
 
 import logging
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from .._core import ids
-from .._core.schema import DEFAULT_VERSION, checked_model, label_value
+from .._core.schema import label_value, named_model
 from .._store import LARGEST
 from .call import Call, current, current_call, error_type
 from .runs import idle_call
@@ -41,12 +40,11 @@ class RequestIdFilter(logging.Filter):
 def set_model(name: str, version: str | int | None = None) -> None:
     """Name the current request's model. Steps that have already run get it too."""
     for call in current_requests():
-        if name is None or name == "":
+        if model := named_model(name, version):
+            call.model = model
+            call.inference = call.unusual = True
+        else:
             call.pipeline.faults.report("bad_value", "set_model() was given no name.")
-            continue
-        text = DEFAULT_VERSION if version is None else label_value(version)
-        call.model = label_value(name), text or DEFAULT_VERSION
-        call.inference = call.unusual = True
 
 
 def set_labels(**values: object) -> None:
@@ -91,41 +89,50 @@ def report_tokens(n: int = 1) -> None:
             call.inference = True
 
 
-@contextmanager
-def request(
-    id: str | None = None,
-    *,
-    model_name: str | None = None,
-    model_version: str | int | None = None,
-) -> Iterator[str]:
+class request:
     """Record a block as one inference request of the newest recorder, and give its id.
 
     For work that does not come through ASGI. An `id` that is missing or not valid is replaced.
     """
-    model = checked_model(model_name or None, model_version if model_name else None)
-    given = "" if id is None else str(id)
-    kept = given if given.isascii() and ids.is_valid(given.encode()) else None
-    idle = idle_call(None)
-    if idle is None:
-        yield kept or ids.new_uuid()
-        return
-    request_id = kept or idle.pipeline.new_id()
-    call = Call(idle.pipeline, request_id)
-    call.model, call.inference = model, True
-    with idle.pipeline.store.lock:
-        call.in_flight = idle.pipeline.in_flight[idle.pipeline.fixed]
-        call.in_flight[0] += 1.0
-    token = current.set(call)
-    error = None
-    try:
-        yield request_id
-    except BaseException as raised:
-        error = error_type(raised) or ""
-        raise
-    finally:
+
+    # Not `contextmanager`, which replaces an exception that is a frozen dataclass.
+
+    def __init__(
+        self,
+        id: str | None = None,
+        *,
+        model_name: str | None = None,
+        model_version: str | int | None = None,
+    ) -> None:
+        given = "" if id is None else str(id)
+        self._id = given if given.isascii() and ids.is_valid(given.encode()) else None
+        self._model = named_model(model_name, model_version)
+        self._call: Call | None = None
+
+    def __enter__(self) -> str:
+        if self._call:
+            raise RuntimeError("This request() is open. Call request() for each block.")
+        if (idle := idle_call(None)) is None:
+            return self._id or ids.new_uuid()
+        pipeline = idle.pipeline
+        if not pipeline.serving:
+            pipeline.start(serving=True)
+        request_id = self._id or pipeline.new_id()
+        self._call = call = Call(pipeline, request_id)
+        call.model, call.inference = self._model, True
+        with pipeline.store.lock:
+            call.in_flight = pipeline.in_flight[pipeline.fixed]
+            call.in_flight[0] += 1.0
+        self._token = current.set(call)
+        return request_id
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        call, self._call = self._call, None
+        if call is None:
+            return
         if not call.done:
-            outcome = "ok" if error is None else "error" if error else "cancelled"
+            outcome = "ok" if error is None else "error" if error_type(error) else "cancelled"
             call.pipeline.protect(call.finish, outcome)
         call.close()
         with suppress(ValueError):  # A generator can end the block in another context.
-            current.reset(token)
+            current.reset(self._token)

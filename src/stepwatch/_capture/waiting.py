@@ -2,46 +2,49 @@
 
 import copy
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
-from typing import TypeVar
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, Generic, TypeVar
 
 from .._core.pipeline import Pipeline
-from .call import MAX_HELD, Call, Run, batch_labels, current, current_call, error_type
+from .call import MAX_HELD, Call, Rare, Run, batch_labels, current, current_call, error_type
 from .runs import idle_call
 
 _T = TypeVar("_T")
 
 
 class _Wait:
-    """One request's wait. The gauge counts a request once, however many waits it has open."""
+    """One request's wait. While it has several open, the gauge and the time count it once."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._began = call.clock()
-        pipeline = call.pipeline
+        pipeline, now = call.pipeline, call.clock()
         # Outside a request, or after its reply, a wait shows in the gauge and nowhere else.
-        self._open = set() if call.done else call.extras().waits
+        self._rare = rare = Rare() if call.done else call.extras()
         if not call.done:
             if call.before_steps is None:
-                call.before_steps = self._began - call.began - call.body_read
+                call.before_steps = now - call.began - call.body_read
                 call.inference = True
             if pipeline.tracer:
                 pipeline.guard(pipeline.tracer.wait_began, call)
         with pipeline.store.lock:
             self._gauge = pipeline.host.waiting[pipeline.fixed]
-            self._gauge[0] += not self._open
-            self._open.add(self)
-        self._pid = os.getpid()
+            if not rare.waits:
+                self._gauge[0] += 1.0
+                rare.waiting_since = now
+            self._pid = os.getpid()
+            rare.waits.add(self)
 
     def end(self, now: float | None = None) -> None:
-        call = self._call
+        call, rare = self._call, self._rare
         with call.pipeline.store.lock:
-            if self in self._open and self._pid == os.getpid():  # Not a forked child's to end.
-                self._open.remove(self)
-                self._gauge[0] -= not self._open
+            if self not in rare.waits or self._pid != os.getpid():  # Not a forked child's to end.
+                return
+            rare.waits.remove(self)
+            if not rare.waits:
+                self._gauge[0] -= 1.0
                 if now is not None or not call.done:
-                    call.queue = (call.queue or 0.0) + (now or call.clock()) - self._began
+                    call.queue = (call.queue or 0.0) + (now or call.clock()) - rare.waiting_since
 
 
 class Ticket:
@@ -71,16 +74,21 @@ def enqueue() -> Ticket:
     return Ticket()
 
 
-@asynccontextmanager
-async def queued(lock_or_semaphore: AbstractAsyncContextManager[_T]) -> AsyncIterator[_T]:
+class queued(Generic[_T]):
     """Hold a lock, semaphore or limiter for the block, and count the wait for it as queue time."""
-    ticket = enqueue()
-    try:
-        async with lock_or_semaphore as held:
+
+    def __init__(self, lock_or_semaphore: AbstractAsyncContextManager[_T]) -> None:
+        self._lock = lock_or_semaphore
+
+    async def __aenter__(self) -> _T:
+        ticket = enqueue()
+        try:
+            return await self._lock.__aenter__()
+        finally:
             ticket.close()
-            yield held
-    finally:
-        ticket.close()
+
+    async def __aexit__(self, *exception: Any) -> None:
+        return await self._lock.__aexit__(*exception)  # type: ignore[return-value]
 
 
 class Batch(Call):
@@ -122,36 +130,35 @@ class Batch(Call):
         self.pipeline.emit_batch(batch_labels(self.requests), size)
 
 
-@contextmanager
-def batch(tickets: Iterable[Ticket]) -> Iterator[None]:
+class batch:
     """Do the block's work for the tickets' requests, in any task or thread. Their waits end here.
 
     A step inside is one sample in the step histogram, and appears in each request's record.
     """
-    given = list(tickets)
-    for ticket in given:
-        ticket.close()
-    requests = tuple(dict.fromkeys(call for ticket in given for call in ticket._members))
-    idle = idle_call(requests[0] if requests else current_call())
-    if idle is None:
-        yield
-        return
-    pipeline = idle.pipeline
-    frame = Batch(pipeline, requests)
-    if tracer := pipeline.tracer:
-        pipeline.guard(tracer.batch_began, frame)
-    token = current.set(frame)
-    error = None
-    try:
-        if given:
-            pipeline.protect(frame.record_size, len(given))
-        yield
-    except BaseException as raised:
-        error = error_type(raised)
-        raise
-    finally:
+
+    def __init__(self, tickets: Iterable[Ticket]) -> None:
+        self._tickets = list(tickets)
+        self._frame: Batch | None = None
+
+    def __enter__(self) -> None:
+        for ticket in self._tickets:
+            ticket.close()
+        requests = tuple(dict.fromkeys(call for each in self._tickets for call in each._members))
+        if idle := idle_call(requests[0] if requests else current_call()):
+            self._frame = frame = Batch(idle.pipeline, requests)
+            self._tracer = idle.pipeline.tracer
+            if self._tracer:
+                idle.pipeline.guard(self._tracer.batch_began, frame)
+            self._token = current.set(frame)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if (frame := self._frame) is None:
+            return
+        if self._tickets:  # Only now, because the block may have named the model.
+            frame.pipeline.protect(frame.record_size, len(self._tickets))
         frame.close()
         with suppress(ValueError):  # A generator can end the block in another context.
-            current.reset(token)
-        if tracer:
-            pipeline.guard(tracer.batch_ended, frame, error)
+            current.reset(self._token)
+        if self._tracer:
+            failure = None if error is None else error_type(error)
+            frame.pipeline.guard(self._tracer.batch_ended, frame, failure)

@@ -43,6 +43,9 @@ class Tracer(Protocol):
     def request_ended(self, call: Any) -> None:
         """The call's record fields are filled in, and exporters have yet to see it."""
 
+    def request_forgotten(self, call: Any) -> None:
+        """The call has turned out to be no traffic, so `request_ended` will not come."""
+
 
 class BuiltIn:
     """The base of our own exporters. After `close()`, each starts again when it is next used."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 
 from .._store import in_forked_child
 
@@ -21,6 +22,11 @@ def new_uuid() -> str:
             return _unused.pop()
         except IndexError:
             _unused.extend(_batch())
+
+
+def as_text(new_id: Callable[[], object]) -> Callable[[], str]:
+    """Let a user's source of ids return any object, as `uuid.uuid4` does."""
+    return new_uuid if new_id is new_uuid else lambda: str(new_id())
 
 
 def _batch() -> list[str]:

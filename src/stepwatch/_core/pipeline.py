@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence, Set
 from functools import cache
 from typing import Any, Protocol
 
-from .._store import watch_forks
+from .._store import join_no_more, watch_forks
 from .exporter import BuiltIn, Exporter, Tracer
 from .host import Host
 from .records import Labels
@@ -36,6 +36,7 @@ class Pipeline:
         self.in_flight, self.fixed = host.in_flight, host.labeler.fixed.key
         self.clock, self.new_id = clock, new_id
         self.services: list[Service] = []
+        self.standalone_in: int | None = os.getpid()  # None once it serves an app
         self.idle: Any = None  # Capture's stand-in for a request, for steps outside any.
         # Capture's shortcuts. They hold cells and exporters, so this is emptied when those change.
         self.cache: dict[object, Any] = {}
@@ -44,7 +45,7 @@ class Pipeline:
         watch_forks(self._reset)
 
     def _reset(self) -> None:
-        self.started = self._start_failed = False
+        self.started = self.serving = self._start_failed = self._closed = False
         self.cache.clear()
         self._lifespans = 0
         self._starting = threading.RLock()
@@ -80,7 +81,7 @@ class Pipeline:
 
     def add_service(self, service: Service) -> None:
         self.services.append(service)
-        if self.started:
+        if self.serving:
             service.start()
 
     def emit_batch(self, labels: Labels, size: int) -> None:
@@ -108,19 +109,24 @@ class Pipeline:
     def internal_error(self, fault: Exception) -> None:
         self.faults.report("internal_error", "Something went unmeasured. Serving goes on.", fault)
 
-    def start(self, *, strict: bool = False) -> None:
-        """Open what this process needs. Only with `strict`, at start-up, does a failure raise."""
+    def start(self, *, strict: bool = False, serving: bool = False) -> None:
+        """Open what this process needs. Only with `strict`, at start-up, does a failure raise.
+
+        Services run only where requests are served, or where a recorder with no app was made. A
+        pool's process that just runs steps may outlive the server, and would keep its port.
+        """
         with self._starting:
             if strict and self._start_failed:
                 self.close()  # It was first used before start-up, when it could not raise.
-            if self.started:
-                return
-            self.started, self._start_failed = True, False
-            _running.add(self)
-            _close_at_child_exit(os.getpid())
-            actions: list[Callable[[], None]] = [lambda: self._open_store(strict)]
-            actions += [each._start for each in self._built_in]
-            actions += [each.start for each in self.services]
+            actions: list[Callable[[], None]] = []
+            if not self.started:
+                self.started, self._start_failed, self._closed = True, False, False
+                _running.add(self)
+                _close_at_child_exit(os.getpid())
+                actions += [lambda: self._open_store(strict), *(e._start for e in self._built_in)]
+            if not self.serving and (serving or strict or self.standalone_in == os.getpid()):
+                self.serving = True
+                actions += [each.start for each in self.services]
             for action in actions:
                 try:
                     action()
@@ -140,7 +146,9 @@ class Pipeline:
     def close(self) -> None:
         """Flush the exporters and stop the services. The numbers stay, and use starts it again."""
         with self._starting:
-            self.started = False
+            if self._closed:
+                return
+            self.started, self.serving, self._closed = False, False, True
             self.cache.clear()
             _running.discard(self)
             for each in (*self.services, *self.exporters):
@@ -149,6 +157,7 @@ class Pipeline:
 
     def lifespan_began(self) -> None:
         self.start(strict=True)
+        join_no_more()
         self._lifespans += 1
 
     def lifespan_ended(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 Outcome = Literal["ok", "client_error", "error", "cancelled"]
+Unlisted = tuple[tuple[str, tuple[str, ...], float], ...]  # name, parents, seconds
 
 
 class Labels(dict[str, str]):
@@ -49,7 +50,7 @@ class StepRecord(_Labelled):
     start: float | None = None
     """Since the request arrived. None outside a request."""
     parents: tuple[str, ...] = ()
-    """The steps that it ran inside, outermost first."""
+    """The steps that it ran inside, outermost first. At most the innermost 32."""
     error_type: str | None = None
     request_id: str | None = None
     trace_id: str | None = None
@@ -91,12 +92,13 @@ class RequestRecord(_Labelled):
     before_steps: float | None = None
     """From `body_read` to the first step or wait."""
     queue: float | None = None
-    """The sum of the declared waits."""
+    """The time in declared waits. Where they overlap, it counts once."""
     first_chunk: float | None = None
     """From arrival to a stream's first non-empty chunk."""
     tokens: int | None = None
     time_per_token: float | None = None
     trace_id: str | None = None
+    _unlisted: Unlisted = field(default=(), repr=False)
 
 
 def legacy_times(record: RequestRecord) -> tuple[float, float]:

@@ -4,6 +4,7 @@ import re
 import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 from .checks import RESERVED_LABELS, as_tuple, check_label_names
@@ -16,7 +17,16 @@ MAX_VALUE_LENGTH = 200
 
 def label_value(value: object) -> str:
     """Return any value as text of bounded length that can be written as UTF-8."""
+    if isinstance(value, Enum):
+        value = value.value
     return str(value)[:MAX_VALUE_LENGTH].encode(errors="replace").decode()
+
+
+def named_model(name: object, version: object) -> Model | None:
+    """Return the model that a running app names, if any. Values of any type will do."""
+    if name is None or not (text := label_value(name)):
+        return None
+    return text, ("" if version is None else label_value(version)) or DEFAULT_VERSION
 
 
 def checked_model(name: object, version: object) -> Model | None:
@@ -27,7 +37,7 @@ def checked_model(name: object, version: object) -> Model | None:
         return None
     if not isinstance(name, str) or not name:
         raise ValueError(f"model_name must be a non-empty string, not {name!r}.")
-    return label_value(name), DEFAULT_VERSION if version in (None, "") else label_value(version)
+    return named_model(name, version)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ One process of the server holds a lock and the socket. The others stand by to ta
 
 import errno
 import hashlib
+import os
 import socket
 import socketserver
 import threading
@@ -69,9 +70,10 @@ class Listener:
             self._bind(lock, patience_seconds=1)
         except OSError as error:
             message = f"metrics_address: cannot listen on {self._address}: {error}. Choose another."
-            if lock:
+            # The other listener may be a fellow worker, if nothing is shared, or the server that
+            # this one replaces, in gunicorn's upgrade by SIGUSR2.
+            if lock and "GUNICORN_PID" not in os.environ:
                 raise ValueError(message) from error
-            # With nothing shared, the other listener may well be a fellow worker.
             self._pipeline.faults.report("listener_error", message)
         self._stop = threading.Event()
         self._thread = threading.Thread(

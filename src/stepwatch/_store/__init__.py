@@ -2,7 +2,7 @@
 
 from .forks import in_forked_child, watch_forks
 from .locks import FileLock
-from .names import DefaultName
+from .names import DefaultName, join_no_more
 from .spec import DROPPED, LARGEST, OTHER, Cap, Limit, Snapshot, Spec, Values
 from .store import Store, Table
 
@@ -20,5 +20,6 @@ __all__ = [
     "Table",
     "Values",
     "in_forked_child",
+    "join_no_more",
     "watch_forks",
 ]

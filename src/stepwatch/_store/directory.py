@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +33,18 @@ class Directory:
     def new_writer(self) -> files.Writer:
         # Random, because processes in two containers can have one pid.
         return files.Writer(self.path / f"{self.name}.{secrets.token_hex(8)}.worker")
+
+    def in_use(self) -> bool:
+        return self._merged.exists() or any(self._workers())
+
+    def merge_the_dead(self) -> None:
+        """Keep the files few, even if nobody ever scrapes. It waits for no other reader."""
+        with suppress(OSError):
+            if not all(map(is_locked, self._workers())):
+                self.read(0)
+
+    def _workers(self) -> Iterator[Path]:
+        return self.path.glob(f"{self.name}.*.worker")
 
     def read(self, timeout_seconds: float) -> Snapshot:
         """Return the totals of every process, live or dead, and merge the dead ones' files."""

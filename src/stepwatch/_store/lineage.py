@@ -9,6 +9,7 @@ its workers before the key exists, so there the master stands for the server.
 import hashlib
 import multiprocessing
 import os
+import re
 import sys
 import threading
 import traceback
@@ -17,6 +18,8 @@ from functools import cache
 from pathlib import Path
 
 from .locks import SUPPORTED
+
+SERVER_ID = re.compile(r"[0-9a-f]{24}|\d+(-\d+-\d+)?")
 
 # Tells spawned children what the key cannot: the server under gunicorn, and the recorder to join.
 _HANDOVER = "_STEPWATCH_PARENT"
@@ -48,20 +51,31 @@ def identity(pid: int) -> str | None:
 
 @cache  # Forked children inherit the answer.
 def this_server() -> Server:
-    process, parent = multiprocessing.current_process(), multiprocessing.parent_process()
-    gunicorn = _in_gunicorn_worker()
+    owner = _owner()
+    if handed := _handed_over():
+        return Server(handed[0], owner)
+    # A key that is not 32 bytes was set by the app, and another server may have the same one.
+    keyless = _in_gunicorn_worker() or len(multiprocessing.current_process().authkey) != 32
+    return Server(owner if keyless else _key(), owner)
+
+
+def live_owner() -> str:
+    """Return the server's owner, or its heir if it left a daemon behind."""
+    owner = this_server().owner
+    pid = int(owner.partition("-")[0])
+    return owner if identity(pid) == owner else _owner()
+
+
+def _owner() -> str:
+    parent = multiprocessing.parent_process()
     if parent and parent.pid:
         pid = parent.pid
-    elif gunicorn or process.name != "MainProcess":
+    elif _in_gunicorn_worker() or multiprocessing.current_process().name != "MainProcess":
         # A spawned child has its name, but no parent yet, while it imports the main script.
         pid = os.getppid()
     else:
         pid = os.getpid()
-    owner = (SUPPORTED and identity(pid)) or str(pid)
-    if handed := _handed_over():
-        return Server(handed[0], owner)
-    # A key that is not 32 bytes was set by the app, and another server may have the same one.
-    return Server(owner if gunicorn or len(process.authkey) != 32 else _key(), owner)
+    return (SUPPORTED and identity(pid)) or str(pid)
 
 
 def is_first_process() -> bool:
@@ -88,9 +102,17 @@ def _key() -> str:
     return hashlib.sha256(b"stepwatch" + multiprocessing.current_process().authkey).hexdigest()[:24]
 
 
+def in_gunicorn_master() -> bool:
+    return _runs_under("gunicorn.app.base") and not _in_gunicorn_worker()
+
+
 def _in_gunicorn_worker() -> bool:
     # SERVER_SOFTWARE cannot tell: the master has it too, and so does any program a worker starts.
-    if "gunicorn" not in sys.modules:
+    return _runs_under("gunicorn.workers.base")
+
+
+def _runs_under(module: str) -> bool:
+    if module not in sys.modules:
         return False
     stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    return any(frame.f_globals.get("__name__") == "gunicorn.workers.base" for frame, _ in stack)
+    return any(frame.f_globals.get("__name__") == module for frame, _ in stack)

@@ -10,7 +10,14 @@ from pathlib import Path
 
 from . import files
 from .directory import OURS
-from .lineage import identity, is_first_process, this_server
+from .lineage import (
+    SERVER_ID,
+    identity,
+    in_gunicorn_master,
+    is_first_process,
+    live_owner,
+    this_server,
+)
 from .locks import SUPPORTED, is_locked, locked, release_all
 
 _WAIT_SECONDS = 10.0
@@ -23,7 +30,14 @@ def chosen_directory() -> Path | None:
     if not text:
         return None
     try:
-        return _private(Path(text).absolute())
+        # Not made yet: a preloading master may be root, and its workers another user.
+        path = Path(text).absolute()
+        nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+        if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise OSError(f"{nearest} is not a directory that can be written to")
+        if not SUPPORTED or (nearest == path and (os.geteuid() or not in_gunicorn_master())):
+            _private(path)
+        return path
     except OSError as error:
         raise ValueError(
             f"STEPWATCH_DIR={text!r} cannot be used: {error}. Name a directory that only this "
@@ -34,10 +48,9 @@ def chosen_directory() -> Path | None:
 @contextmanager
 def joining(chosen: Path | None) -> Iterator[Path]:
     """Yield the server's directory, which nobody cleans up until the block has made a file."""
-    server = this_server()
     base = _private(chosen) if chosen else _default_base()
     with locked(base, _WAIT_SECONDS):
-        path = chosen or base / server.id
+        path = chosen or base / this_server().id
         if not path.exists():
             _sweep(base)
             path.mkdir(0o700)
@@ -45,7 +58,7 @@ def joining(chosen: Path | None) -> Iterator[Path]:
             _empty(path)
         if not chosen:
             _joined.add(path)
-        (path / f"{server.owner}.owner").touch(0o600)
+        (path / f"{live_owner()}.owner").touch(0o600)
         yield path
 
 
@@ -113,7 +126,7 @@ def _empty(path: Path) -> None:
 def _sweep(base: Path) -> None:
     for path in base.iterdir():
         with suppress(OSError):
-            if _stopped(path):
+            if SERVER_ID.fullmatch(path.name) and _stopped(path):
                 shutil.rmtree(path)
 
 

@@ -5,7 +5,6 @@ import threading
 import time
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from .directory import Directory
@@ -75,12 +74,12 @@ class Store:
         self._directory: Directory | None = None
         self._writer: Writer | None = None
         self._full_until = 0.0
+        self._lost = 0  # observations that had no room, and are not yet counted in the file
         for table in self._tables.values():
             table.clear()
             table.series.clear()
 
     def table(self, spec: Spec) -> Table:
-
         return self._tables.setdefault(spec, Table(self, spec))
 
     def drop(self, reason: str, count: int = 1) -> None:
@@ -100,7 +99,13 @@ class Store:
             try:
                 with joining(self._chosen) as path:
                     directory = Directory(path, self._name())
-                    self._writer = directory.new_writer()
+                    try:
+                        self._writer = directory.new_writer()
+                    except OSError:
+                        # On a disk that has filled up since, numbers of our own would read as a
+                        # fall. So serve the others', and let `allocate` try again.
+                        if not directory.in_use():
+                            raise
             except OSError as error:
                 if strict and self._chosen:
                     self._opened = False
@@ -112,30 +117,41 @@ class Store:
                 )
                 return
             self._directory = directory
-            self.drop("store_full", 0)  # Its cell must exist before the disk is full.
-            with suppress(OSError):
-                directory.read(0)  # Merges the dead, even if nobody ever scrapes.
+            self._count_lost()  # Its cell must exist before the disk is full.
+            directory.merge_the_dead()
 
     def allocate(self, spec: Spec, values: Values) -> "memoryview[float] | None":
         """Return cells for a new series, or None, counted, if there is no room for them."""
-        if self._writer is None:
+        if self._directory is None:
             return memoryview(bytearray(8 * spec.cells)).cast("d")
         if time.monotonic() >= self._full_until:
             try:
+                if self._writer is None:
+                    self._writer = self._directory.new_writer()
+                    self._count_lost()
                 return self._writer.add(spec, values)
             except OSError as error:
                 self._full_until = time.monotonic() + 1
                 _warn_once("New series are dropped until there is room for them: %s", error)
-        self.drop("store_full")
+        self._lost += 1
+        self._count_lost()
         return None
+
+    def _count_lost(self) -> None:
+        if self._writer:
+            self.drop("store_full", self._lost)
+            self._lost = 0
+
+    def declares(self, spec: Spec) -> bool:
+        return spec in self._tables
 
     def read(self) -> Snapshot:
         """Return the server's totals. Reads files, so keep it off the event loop."""
         self.open()
-        if self._directory and self._writer:
-            if self._writer.path.exists():
+        if self._directory:
+            if (path := (self._writer or self._directory).path).exists():
                 return self._directory.read(10)
-            _warn_once("Metrics cover this process alone: %s was removed.", self._writer.path)
+            _warn_once("Metrics cover this process alone: %s was removed.", path)
         with self.lock:
             return {
                 spec: {values: list(cells) for values, cells in list(table.series.items())}

@@ -14,6 +14,7 @@ from .._core.background import Background
 from .._core.exporter import BuiltIn
 from .._core.host import Host
 from .._core.records import RequestRecord
+from ._logging import log_record
 
 _VERSION = 1
 _MAX_QUEUED = 10_000
@@ -67,7 +68,7 @@ class JsonLogExporter(BuiltIn):
         if not isinstance(self._sink, logging.Logger):
             self._queue.put(record)
         elif self._sink.isEnabledFor(logging.INFO):
-            self._sink.info("%s", _line(record), extra={"request_id": record.request_id})
+            self._sink.handle(log_record(self._sink, _line(record), record.request_id))
 
     def close(self) -> None:
         if self._host:
@@ -95,9 +96,9 @@ class JsonLogExporter(BuiltIn):
 
 
 def _line(record: RequestRecord) -> str:
-    unlisted = dict(record.step_totals)
-    for step in record.steps:
-        unlisted[step.name] = unlisted.get(step.name, 0.0) - step.duration
+    unlisted: dict[str, float] = {}
+    for name, _, seconds in record._unlisted:
+        unlisted[name] = unlisted.get(name, 0.0) + seconds
     return _encode(
         {
             "stepwatch": _VERSION,
@@ -126,7 +127,7 @@ def _line(record: RequestRecord) -> str:
                 }
                 for step in record.steps
             ],
-            "unlisted_seconds": {n: round(t, 9) for n, t in unlisted.items() if t >= 1e-9},
+            "unlisted_seconds": {name: _rounded(seconds) for name, seconds in unlisted.items()},
         }
     )
 

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from .._core.exporter import BuiltIn
 from .._core.records import RequestRecord
 from . import _kserve
+from ._logging import log_record
 
 _FORMAT = "%(asctime)s.%(msecs)03d %(process)s %(name)s %(message)s"
 _OWN_FIELDS = ("total", "before_steps", "queue")
@@ -17,7 +18,7 @@ _OWN_FIELDS = ("total", "before_steps", "queue")
 class LatencyLogExporter(BuiltIn):
     """Logs one INFO line to `stepwatch.trace` for each inference request.
 
-    The line goes to standard error in KServe's layout, unless a handler would take it.
+    The line goes to standard error in KServe's layout, unless the logger has a handler.
     """
 
     @cached_property  # Late, because `dictConfig` turns off the loggers that exist before it.
@@ -35,9 +36,10 @@ class LatencyLogExporter(BuiltIn):
         for name, seconds in record.step_totals.items():
             ran.add(field := _field(name))
             times[field] = times.get(field, 0.0) + seconds
-        for step in record.steps:
-            if step.parents and _kserve.is_inside_its_kind(step.name, step.parents):
-                times[_field(step.name)] -= step.duration
+        nested = [(step.name, step.parents, step.duration) for step in record.steps if step.parents]
+        for name, parents, seconds in (*nested, *record._unlisted):
+            if _kserve.is_inside_its_kind(name, parents):
+                times[_field(name)] -= seconds
         fields = [
             f"{name}_ms: {_ms(time if name in ran else None)}" for name, time in times.items()
         ]
@@ -47,13 +49,9 @@ class LatencyLogExporter(BuiltIn):
             f"queue_ms: {_ms(record.queue)}, model_name: {_text(record.model_name)}, "
             f"model_version: {_text(record.model_version)}, outcome: {record.outcome}"
         )
-        extra = {"request_id": record.request_id}
-        if self._logger.hasHandlers():
-            self._logger.info("%s", line, extra=extra)
-        else:  # Decided for each line, because an app may set logging up at any time.
-            _fallback.handle(
-                logging.LogRecord(self._logger.name, logging.INFO, "", 0, line, (), None)
-            )
+        # Decided for each line, because an app may set logging up at any time.
+        sink = self._logger if self._logger.hasHandlers() else _fallback
+        sink.handle(log_record(self._logger, line, record.request_id))
 
 
 class _StandardError(logging.StreamHandler):  # type: ignore[type-arg]

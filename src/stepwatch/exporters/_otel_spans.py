@@ -131,7 +131,6 @@ class Spans:
                     _end_request(place.span, call, time_ns())
 
     def request_forgotten(self, call: Call) -> None:
-        """The call has turned out to be no traffic, so `request_ended` will not come."""
         with self._lock:
             place = call.span
         if isinstance(place, _Place) and not place.over:

@@ -190,8 +190,9 @@ class PrometheusExporter(page.Source):
             ),
         ]
         families = {spec.name: Family.of(spec) for spec in ours}
-        # Sorted, so that every worker lets the same one win when two declarations conflict.
-        for spec in sorted(snapshot, key=lambda spec: (spec.group, spec.bounds, spec.kind)):
+        # In a conflict, this process's declaration wins: the other may be from before a reload.
+        own = host.store.declares
+        for spec in sorted(snapshot, key=lambda s: (s.group, not own(s), s.bounds, s.kind)):
             if spec.group in ("", "inner", "app"):
                 family = families.setdefault(spec.name, Family.of(spec))
                 if (family.type, family.bounds) != (Family.of(spec).type, spec.bounds):

@@ -332,8 +332,9 @@ async def test_an_exporter_that_raises_harms_nothing(seen, caplog):
 
     app = instrument(ok, exporters=[Broken(), PrometheusExporter(), seen])
     assert [(await call(app)).body for _ in range(5)] == [b"ok"] * 5
+    assert len(caplog.records) == 1
     page = await scrape(app)
-    assert (page.total(COUNT), len(seen.requests), len(caplog.records)) == (5, 5, 1)
+    assert (page.total(COUNT), len(seen.requests)) == (5, 5)
     assert page.total("stepwatch_dropped_total", reason="exporter_error") == 5
 
 

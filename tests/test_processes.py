@@ -214,8 +214,9 @@ def test_the_limit_on_label_sets_holds_over_restarts(run):
 
 def test_bad_files_are_skipped_counted_once_and_left_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
+    recorders = []
     for _ in range(2):  # Two writers with one pid.
-        recorder = configure(name="app")
+        recorders.append(recorder := configure(name="app"))
         with request():
             pass
     good = next(tmp_path.glob("*.worker")).read_bytes()
@@ -245,7 +246,7 @@ def test_an_unusable_stepwatch_dir_is_a_start_up_error(tmp_path, monkeypatch):
     (tmp_path / "open").chmod(0o777)
     causes = {
         "file": "not a directory",
-        "file/sub": "Not a dir",
+        "file/sub": "not a directory",
         "link/": "a link",
         "open": "chmod 700",
     }

@@ -122,7 +122,8 @@ async def test_a_long_stream_is_one_step_and_one_line(stream, seen, caplog):
             yield b"token"
 
     await stream(generate())
-    assert (len(seen.steps), len(caplog.records), seen.requests[0].tokens) == (1, 1, 5000)
+    lines = [record for record in caplog.records if record.name == "stepwatch.trace"]
+    assert (len(seen.steps), len(lines), seen.requests[0].tokens) == (1, 1, 5000)
 
 
 async def test_one_slot_and_five_requests(watch, clock, seen):

@@ -146,12 +146,12 @@ class Pipeline:
     def close(self) -> None:
         """Flush the exporters and stop the services. The numbers stay, and use starts it again."""
         with self._starting:
-            if self._closed:
-                return
+            # Ours can start again by themselves. A user's exporter is closed once for each start.
+            exporters = self._built_in if self._closed else self.exporters
             self.started, self.serving, self._closed = False, False, True
             self.cache.clear()
             _running.discard(self)
-            for each in (*self.services, *self.exporters):
+            for each in (*self.services, *exporters):
                 if close := getattr(each, "close", None):
                     self.guard(close)
 

@@ -229,3 +229,25 @@ async def test_bad_middleware_options_fail_the_start_up():
     [message], _ = await lifespan(app)
     assert message["type"] == "lifespan.startup.failed"
     assert "Did you mean 'model_name'?" in message["message"]
+
+
+async def test_an_app_whose_routes_cannot_be_read_gets_one_warning(caplog):
+    await scrape(instrument(ok, metrics_path="/metrics"))
+    assert not caplog.records
+    app = instrument(ok)
+    await scrape(app), await scrape(app)
+    assert caplog.text.count("ours hides it") == 1
+
+
+def test_a_users_exporter_is_closed_once():
+    closed = []
+
+    class Mine:
+        def on_request(self, record): ...
+
+        def close(self):
+            closed.append(self)
+
+    with configure(exporters=[Mine()]) as recorder:
+        recorder.close()
+    assert len(closed) == 1

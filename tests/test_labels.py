@@ -1,5 +1,6 @@
 """Which model a request has, and how the number of series stays bounded."""
 
+import enum
 import json
 import re
 import threading
@@ -259,3 +260,23 @@ async def test_a_model_in_a_body_is_not_trusted(seen):
     watched = instrument(app, exporters=[seen])
     await call(watched, "POST", "/v1/embeddings", body=b'{"model": "x"}', headers={"status": "404"})
     assert models(seen) == [UNKNOWN]
+
+
+async def test_a_get_of_a_jobs_result_admits_no_model(seen):
+    async def poll(scope, receive, send):
+        with step("lookup"):
+            await answer(send)
+
+    watched = instrument(poll, exporters=[seen])
+    for method, name in [("GET", "job-1"), ("POST", "bert"), ("GET", "bert")]:
+        await call(watched, method, f"/predictions/{name}")
+    assert [name for name, _ in models(seen)] == ["unknown", "bert", "bert"]
+
+
+def test_an_enums_value_is_its_label(seen):
+    Name = enum.Enum("Name", {"BERT": "bert"}, type=str)
+    configure(exporters=[seen], schema=DimensionSchema(per_request=["tier"]))
+    with request():
+        set_model(Name.BERT)
+        set_labels(tier=Name.BERT)
+    assert (seen.requests[0].model_name, seen.requests[0].labels["tier"]) == ("bert", "bert")

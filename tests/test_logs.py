@@ -164,3 +164,31 @@ def test_a_full_disk_is_counted():
             with request():
                 pass
     assert Scrape(exporter.render()).total("stepwatch_dropped_total", reason="log_write_error") == 3
+
+
+def test_lines_survive_a_record_factory_that_sets_the_id(caplog):
+    def factory(*args, **kwargs):
+        record = original(*args, **kwargs)
+        record.request_id = "theirs"
+        return record
+
+    caplog.set_level(logging.INFO)
+    configure(enable_latency_logging=True, exporters=[JsonLogExporter(logging.getLogger("json"))])
+    original = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(factory)
+    try:
+        with request("abc"):
+            pass
+    finally:
+        logging.setLogRecordFactory(original)
+    found = {record.name: record.request_id for record in caplog.records}
+    assert found == {"json": "abc", "stepwatch.trace": "abc"}
+
+
+def test_nested_steps_past_the_listed_ones_count_once_in_the_latency_line(clock, caplog):
+    configure(enable_latency_logging=True, clock=clock)
+    with request():
+        for _ in range(300):
+            with step("predict"), step("inference"):
+                clock.advance(1)
+    assert "predict_ms: 300000.0," in caplog.text

@@ -410,3 +410,23 @@ async def test_as_middleware_around_base_http_middleware(seen, anyio_backend):
     assert reply.header("x-request-id") == [record.request_id]
     assert (record.route, record.model_name, record.first_chunk) == ("/score", "m", None)
     assert [each.name for each in record.steps] == ["predict"]
+
+
+async def test_http2_streams_that_share_a_state_keep_their_own_ids():
+    scopes, shared = [], {"pool": "theirs"}
+
+    async def app(scope, receive, send):
+        scopes.append(scope)
+        await answer(send)
+
+    app = instrument(app, new_id=sequential_ids())
+    for _ in range(2):
+        await call(app, http_version="2", state=shared)
+    assert [scope["state"] for scope in scopes] == [
+        {"pool": "theirs", "request_id": f"req-{n}"} for n in (1, 2)
+    ]
+
+
+async def test_new_id_may_return_any_object():
+    reply = await call(instrument(ok, new_id=uuid.uuid4))
+    assert uuid.UUID(reply.header("x-request-id")[0]).version == 4

@@ -51,6 +51,9 @@ CASES = {
     "Write 'host:port'": lambda: app(metrics_address=9090),
     "For https": lambda: app(metrics_address="https://localhost:9090"),
     "metrics_token must be": lambda: app(metrics_token=""),
+    "metrics_token would not guard": lambda: app(
+        recorder=configure(metrics_address="127.0.0.1:9"), metrics_token="secret"
+    ),
     "Add PrometheusExporter": lambda: app(exporters=[], metrics_path="/m"),
     "request_id_header must be": lambda: app(request_id_header="x id"),
     "server_timing must be True or False": lambda: app(server_timing="no"),

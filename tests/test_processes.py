@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from stepwatch import configure, request
-from support import Scrape, run_script
+from support import Scrape, free_port, run_script
 
 PRELUDE = """
 import multiprocessing, os, sys
@@ -290,29 +290,105 @@ def test_with_nowhere_to_share_numbers_are_per_process_with_one_warning(run, obs
     assert result.stderr.count("this process alone") == 1
 
 
-def test_a_full_disk_drops_new_series_counts_them_and_recovers(tmp_path):
-    """On a real file system of 64 kB, where a sparse mapping would die of SIGBUS."""
+def test_stepwatch_dir_is_made_at_first_use(tmp_path, monkeypatch):
+    """A preloading master may be root, and its workers another user."""
+    monkeypatch.setenv("STEPWATCH_DIR", str(path := tmp_path / "new"))
+    recorder = configure()
+    assert not path.exists()
+    with recorder:
+        assert path.exists()
+
+
+def test_cleaning_up_leaves_other_folders_alone(run, tmp_path):
+    base = tmp_path / f"stepwatch-{os.geteuid()}"
+    base.mkdir(0o700)
+    (base / "mine").mkdir(), (base / ("a" * 24)).mkdir()
+    run("configure(), work()")
+    assert os.listdir(base) == ["mine"]
+
+
+def test_a_master_that_calls_configure_first_adds_up_with_its_workers_app(run):
+    result = run("""
+        def worker():
+            instrument(print)
+            work("worker")
+
+        recorder = configure()
+        work("master")
+        in_child("fork", worker)
+        show(recorder)
+    """)
+    assert Scrape(result.stdout).by(STEPS, "step") == {"master": 1, "worker": 1}
+
+
+def test_a_child_that_only_runs_steps_does_not_take_the_metrics_address(run):
+    result = run(f"""
+        import threading
+
+        def child():
+            with step("predict"):
+                print("stepwatch-metrics" in [each.name for each in threading.enumerate()])
+
+        instrument(print, metrics_address="127.0.0.1:{free_port()}")
+        in_child("fork", child)
+    """)
+    assert result.stdout == "False\n"
+
+
+@pytest.fixture
+def on_a_small_disk(tmp_path):
+    """Run on a real file system of 64 kB, where a sparse mapping would die of SIGBUS."""
     mount = f"mount -t tmpfs -o size=64k,mode=700 none {tmp_path}"
     unshare = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
     if subprocess.run(["env", *unshare, mount], capture_output=True).returncode:
         pytest.skip("cannot mount a small file system here")
-    source = PRELUDE + textwrap.dedent("""
+    fill = """
         import time
+        FILLER = os.environ["STEPWATCH_DIR"] + "/filler.lock"
+
+        def fill():
+            with open(FILLER, "wb", buffering=0) as filler:
+                filler.write(bytes(2**20))
+
+        def make_room():
+            os.unlink(FILLER), time.sleep(1.1)
+    """
+
+    def run(source):
+        source = PRELUDE + textwrap.dedent(fill) + textwrap.dedent(source)
+        command = [*unshare, f'{mount} && exec "$0" -c "$1"', sys.executable, source]
+        env = {**os.environ, "STEPWATCH_DIR": str(tmp_path)}
+        return Scrape(subprocess.check_output(command, env=env, timeout=60))
+
+    return run
+
+
+def test_a_full_disk_drops_new_series_counts_them_and_recovers(on_a_small_disk):
+    page = on_a_small_disk("""
         recorder = configure()
-        work("early")
-        with open(os.environ["STEPWATCH_DIR"] + "/filler.lock", "wb", buffering=0) as filler:
-            filler.write(bytes(2**20))
+        work("early"), fill()
         for n in range(150):
             work(f"step{n}")
-        work("early")
-        os.unlink(filler.name), time.sleep(1.1)
-        work("step149")
+        work("early"), make_room(), work("step149")
         show(recorder)
     """)
-    command = [*unshare, f'{mount} && exec "$0" -c "$1"', sys.executable, source]
-    env = {**os.environ, "STEPWATCH_DIR": str(tmp_path)}
-    page = Scrape(subprocess.run(command, env=env, check=True, capture_output=True).stdout)
     steps = page.by(STEPS, "step")
     lost = page.total("stepwatch_dropped_total", reason="store_full")
     assert (steps["early"], steps["step149"], sum(steps.values()) + lost) == (2, 1, 153)
     assert lost > 0
+
+
+def test_a_worker_that_starts_on_a_full_disk_serves_the_totals_and_recovers(on_a_small_disk):
+    page = on_a_small_disk("""
+        def late():
+            work("lost")
+            assert b'step="early"' in recorder.exporters[0].render()
+            make_room(), work("late")
+
+        recorder = configure()
+        work("early"), fill(), in_child("fork", late)
+        show(recorder)
+    """)
+    assert page.by(STEPS, "step") == {"early": 1, "late": 1}
+    assert page.total("stepwatch_dropped_total", reason="store_full") > 0
+    assert page.total("stepwatch_requests_in_flight") == 0

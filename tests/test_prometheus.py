@@ -221,3 +221,11 @@ def test_a_subclass_gets_whole_records_once():
         pass
     assert calls == [{"predict": 0}]
     assert Scrape(exporter.render()).total("request_predict_seconds_count") == 1
+
+
+def test_a_latest_gauge_takes_only_set():
+    recorder = configure()
+    gauge = recorder.gauge("level", mode="latest")
+    gauge.set(5), gauge.inc(), gauge.dec("no number")
+    page = Scrape(recorder.exporters[0].render())
+    assert (page.total("level"), page.total("stepwatch_dropped_total")) == (5, 2)

@@ -6,12 +6,15 @@ import gc
 import inspect
 import pickle
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 import pytest
 from fastapi import FastAPI
+from pydantic import BaseModel
 
 from stepwatch import configure, current_request_id, instrument_handler, request, step, timed_step
 from stepwatch.exporters import PrometheusExporter
@@ -466,3 +469,88 @@ def test_decorated_functions_keep_their_types(tmp_path):
         print(api.run(["--strict", "-c", code])[0])
     """
     assert run_script(tmp_path, source).stdout.startswith("Success")
+
+
+def test_quoted_annotations_resolve_in_the_wrappers_globals():
+    """That is where older releases of FastAPI look."""
+
+    @timed_step
+    def predict(body: "BaseModel"):
+        return body
+
+    assert (predict.__globals__["BaseModel"], predict(3)) == (BaseModel, 3)
+
+
+def test_a_copy_of_a_patched_objects_attributes_is_bound_to_itself(seen):
+    class Scaler(BaseModel):
+        factor: int
+
+        def predict(self, x):
+            return x * self.factor
+
+    original = instrument_handler(Scaler(factor=2))
+    assert original.model_copy(update={"factor": 3}).predict(1) == 3
+    assert original.model_dump() == {"factor": 2}
+    assert Scaler(factor=4).predict(1) == 4  # Another object of the class, which is not timed.
+    assert [each.name for each in seen.steps] == ["predict"]
+
+
+def test_a_property_is_refused():
+    class Handler:
+        predict = property(lambda self: abs)
+
+    with pytest.raises(TypeError, match="is a property"):
+        instrument_handler(Handler())
+
+
+def test_two_functions_with_one_step_name_are_two_samples(seen):
+    @timed_step("fetch")
+    def from_disk(key): ...
+
+    @timed_step("fetch")
+    def from_cache(key):
+        from_disk(key)
+
+    from_cache("key")
+    assert sorted(each.parents for each in seen.steps) == [(), ("fetch",)]
+
+
+@pytest.mark.parametrize("block", [request, partial(step, "predict")])
+def test_a_block_passes_on_an_exception_that_is_frozen(seen, block):
+    @dataclass(frozen=True)
+    class Refused(Exception):
+        reason: str
+
+    with pytest.raises(Refused), block():
+        raise Refused("no")
+
+
+@pytest.mark.parametrize(("name", "expected"), [("", "unknown"), (None, "unknown"), (7, "7")])
+def test_a_blocks_model_is_never_a_reason_to_raise(seen, name, expected):
+    with request(model_name=name, model_version=1), step("x", model_name=name, model_version=1):
+        pass
+    assert (seen.requests[0].model_name, seen.steps[0].model_name) == (expected, expected)
+
+
+def test_a_task_that_starts_its_successor_keeps_no_history():
+    from stepwatch._capture.call import current
+
+    configure()
+    runs = []
+
+    @timed_step
+    async def tick(left, done):
+        runs.append(current.get())
+        if left:
+            runs[-1] = weakref.ref(runs[-1])
+            return asyncio.get_running_loop().create_task(tick(left - 1, done)) and None
+        gc.collect()
+        done.set_result((sum(run() is not None for run in runs[:-1]), len(runs[-1].parents)))
+
+    async def main():
+        await tick(500, done := asyncio.Future())
+        return await done
+
+    alive, parents = asyncio.run(main())
+    assert alive <= 2
+    assert parents <= 32

@@ -23,6 +23,7 @@ from stepwatch import (
     report_tokens,
     request,
     set_labels,
+    set_model,
     step,
     timed_step,
 )
@@ -325,3 +326,45 @@ async def test_the_request_follows_work_into_threads(watch, seen, anyio_backend)
     ]
     assert [reply.body for reply in replies] == [b'["a"]', b'["a","a","a"]']
     assert [len(record.steps) for record in seen.requests] == [1, 3]
+
+
+async def test_an_abandoned_generator_is_in_its_requests_record(watch, clock, seen):
+    @timed_step
+    def generate():
+        clock.advance(1)
+        yield b"token"
+        yield b"never"
+
+    chunks = generate()
+
+    async def app(scope, receive, send):
+        next(chunks)
+        clock.advance(10)
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        await call(watch(app), "POST", PREDICT)
+    assert seen.requests[0].step_totals == {"generate": 1}
+    chunks.close()
+    assert len(seen.steps) == 1
+
+
+def test_waits_that_overlap_count_once(clock, seen):
+    configure(exporters=[seen], clock=clock)
+    with request():
+        first = enqueue()
+        clock.advance(1)
+        second = enqueue()
+        clock.advance(2)
+        first.close()
+        clock.advance(4)
+        second.close()
+        clock.advance(8)
+    assert seen.requests[0].queue == 7
+
+
+def test_a_batchs_size_gets_the_model_that_the_block_names():
+    [exporter] = configure().exporters
+    with request(), batch([enqueue()]):
+        set_model("bert")
+    assert Scrape(exporter.render()).by("stepwatch_batch_size_count", "model_name") == {"bert": 1}

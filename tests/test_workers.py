@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
 import pytest
@@ -231,3 +233,31 @@ def test_an_exemplar_reaches_prometheus_from_any_worker(tmp_path):
 
         with ThreadPoolExecutor(8) as pool:
             assert all("the-slow-one" in reply.text for reply in pool.map(fetch, range(24)))
+
+
+def test_gunicorns_reload_keeps_the_counts_and_its_upgrade_takes_the_metrics_address():
+    import psutil
+
+    port = free_port()
+
+    def total():
+        reply = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False)
+        return Scrape(reply.text).total(REQUESTS)
+
+    def new_worker(known):
+        return eventually(lambda: post(server, 4, "/pid") - known, 60)
+
+    # An upgrade runs the command again, which `python -m` would not survive.
+    program = Path(sys.executable).with_name("gunicorn")
+    env = {"ADDRESS": f"127.0.0.1:{port}"}
+    with serve(*GUNICORN.split()[2:], program=program, env=env) as server:
+        first = post(server, 5)
+        server.process.send_signal(signal.SIGHUP)
+        second = new_worker(first)
+        eventually(lambda: not psutil.pid_exists(*first) and total() == 5)
+
+        server.process.send_signal(signal.SIGUSR2)
+        new_worker(first | second)
+        server.process.terminate(), server.process.wait(30)
+        post(server, 3)
+        eventually(lambda: total() == 3)

@@ -74,7 +74,7 @@ class Run:
     def end(self) -> None:
         call = self.call
         clock = call.clock  # Python cannot specialize a call of an attribute.
-        self.duration = clock() - self.began
+        self.duration = duration = clock() - self.began
         self.args = None
         try:
             reset_frame(self.token)
@@ -85,6 +85,12 @@ class Run:
             held.append(self)
             if len(held) > call.room:
                 call.pipeline.protect(call.spill)
+        elif (
+            call is call.pipeline.idle
+            and (shortcut := call.pipeline.cache.get(self.step.name)) is not None
+            and not self.unusual
+        ):
+            shortcut(duration)
         else:
             call.take(self)
 

@@ -27,11 +27,7 @@ class Idle(Call):
         self.room, self.before_steps = 0, 0.0
 
     def take(self, run: Run) -> None:
-        shortcut = self.pipeline.cache.get(run.step.name)
-        if shortcut is not None and not run.unusual:
-            shortcut(run.duration)
-        else:
-            self.pipeline.protect(self._record, run)
+        self.pipeline.protect(self._record, run)
 
     def _record(self, run: Any) -> None:
         pipeline = self.pipeline
@@ -45,22 +41,23 @@ class Idle(Call):
 
 class _Placed(Run):
     def end(self) -> None:
-        super().end()
+        Run.end(self)  # `super()` costs as much again.
         # The token holds the outer run, so a task that starts its own successor would keep all.
         del self.token
 
 
-class _Traced(_Placed):
+class _Traced(Run):
     def end(self) -> None:
-        pipeline, stop = self.call.pipeline, self.call.clock()
+        pipeline, clock = self.call.pipeline, self.call.clock
+        stop = clock()
         if tracer := pipeline.tracer:
             self.duration = stop - self.began
-            pipeline.guard(tracer.step_paused, self)
             pipeline.guard(tracer.step_ended, self)
-        tracing = self.call.clock() - stop  # not the step's own time
+        tracing = clock() - stop  # not the step's own time
         self.began += tracing
         self.paused += tracing
-        super().end()
+        Run.end(self)
+        del self.token
 
 
 class _Untimed(Run):
@@ -152,7 +149,6 @@ def _placed(step: Step, args: tuple[Any, ...]) -> Run:
             call.step_model = call.step_model or step.model
     if pipeline.tracer:
         pipeline.guard(pipeline.tracer.step_began, run)
-        pipeline.guard(pipeline.tracer.step_resumed, run)
     return run
 
 

@@ -106,12 +106,13 @@ def _with_annotated_names(wrapper: Any, function: Any) -> Any:
 
 def _timed_function(function: Callable[..., Any], step: Step) -> Callable[..., Any]:
     # cloudpickle copies a wrapper's globals, so wrappers must not name the ContextVar.
+    # `**kwargs` copies even an empty dict, so wrappers pass it only if it holds something.
     sync = step.sync
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         run = begin(step, args)
         try:
-            result = function(*args, **kwargs)
+            result = function(*args, **kwargs) if kwargs else function(*args)
             if type(result) is CoroutineType:
                 return _awaited(result, run, sync)
             if sync is not None:
@@ -131,7 +132,7 @@ def _timed_coroutine(function: Callable[..., Any], step: Step) -> Callable[..., 
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         run = begin(step, args)
         try:
-            result = await function(*args, **kwargs)
+            result = await (function(*args, **kwargs) if kwargs else function(*args))
             if sync is not None:
                 await sync_in_thread(sync)
         except BaseException as error:

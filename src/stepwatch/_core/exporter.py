@@ -26,13 +26,14 @@ class Tracer(Protocol):
 
     def step_began(self, run: Any) -> None: ...
 
-    def step_resumed(self, run: Any) -> None:
-        """The step's code is about to run: once, or for each item of a generator."""
-
     def step_paused(self, run: Any) -> None:
-        """Undo `step_resumed`. Only the garbage collector calls this from another context."""
+        """A generator is about to yield."""
 
-    def step_ended(self, run: Any) -> None: ...
+    def step_resumed(self, run: Any) -> None:
+        """It goes on, perhaps in another context."""
+
+    def step_ended(self, run: Any) -> None:
+        """The garbage collector may call this, from any context."""
 
     def wait_began(self, call: Any) -> None: ...
 

@@ -64,7 +64,9 @@ class Spans:
         self._lock = threading.RLock()  # A request's first steps may begin on several threads.
 
     def step_began(self, run: Run) -> None:
-        context, place = get_current(), self._place(run.call)
+        context, place = get_current(), run.call.span
+        if type(place) is not _Place:
+            place = self._place(run.call)
         if place is None or not place.trace_id:
             if has_ended(get_current_span(context)):
                 context = set_span_in_context(INVALID_SPAN, context)
@@ -72,7 +74,8 @@ class Spans:
             context = place.context
         elif not place.holds(get_current_span(context)):
             context = Context({**context, **place.context})
-        run.span = Activation(self._tracer.start_span(run.step.name, context), context)
+        run.span = span = Activation(self._tracer.start_span(run.step.name, context), context)
+        span.enter()
 
     def step_resumed(self, run: Run) -> None:
         if run.span:
@@ -83,11 +86,12 @@ class Spans:
             run.span.leave()
 
     def step_ended(self, run: Run) -> None:
-        if not run.span:
+        if not (span := run.span):
             return
-        run.span.ended = time_ns()
+        span.leave()
+        span.ended = time_ns()
         if run.paused:
-            run.span.span.set_attribute("own_seconds", run.duration)
+            span.span.set_attribute("own_seconds", run.duration)
         place = run.call.span
         if isinstance(place, _Place) and not place.over and len(place.held) < MAX_HELD:
             # Like the step's record, its span waits for labels that come later.

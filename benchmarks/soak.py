@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -79,6 +80,15 @@ def scrape(url):
     return {series: float(value) for series, value in pairs if "stepwatch_requests_" not in series}
 
 
+def totals(samples):
+    """Add up each count over its labels. A series may fold into _other, but no total may fall."""
+    found = Counter()
+    for series, value in samples.items():
+        if (name := series.partition("{")[0]).endswith(("_count", "_total")):
+            found[name] += value
+    return found
+
+
 def watch(server, url, load, folder):
     """Scrape each second and kill a worker now and then. Returns the kills and the falls."""
     chance, last, kills, falls, began, shown = random.Random(0), {}, 0, [], time.monotonic(), 0
@@ -91,6 +101,7 @@ def watch(server, url, load, folder):
         except (httpx.TransportError, psutil.NoSuchProcess):
             continue
         falls += [series for series, value in last.items() if now.get(series, value) < value]
+        falls += totals(last) - totals(now)
         last = now
         if (elapsed := time.monotonic() - began) >= shown:
             shown += 30
@@ -99,7 +110,7 @@ def watch(server, url, load, folder):
             kib = sum(file.stat().st_size for file in files) // 1024
             print(
                 f"{elapsed:4.0f} s: largest worker {max(sizes):.0f} MiB, {len(files)} files of "
-                f"{kib} KiB, {len(now)} series, {kills} kills",
+                f"{kib} KiB, {len(now)} samples, {kills} kills",
                 flush=True,
             )
         if chance.random() < 0.12:

@@ -90,6 +90,20 @@ def test_a_child_that_calls_configure_joins_its_parents_newest_recorder(run, met
     assert Scrape(result.stdout).by(STEPS, "step") == {"child": 1}
 
 
+def test_a_pools_task_may_call_configure_each_time(run):
+    result = run("""
+        def task(_):
+            configure(), work()
+
+        if __name__ == "__main__":
+            recorder = configure()
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                pool.map(task, range(5))
+            show(recorder)
+    """)
+    assert Scrape(result.stdout).total(STEPS) == 5
+
+
 def test_recorders_of_one_process_stay_apart_whichever_is_used_first(run):
     result = run("""
         first, second = configure(), configure()

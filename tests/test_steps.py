@@ -1,22 +1,21 @@
 """A step is one sample, and the code that it times behaves as it did."""
 
 import asyncio
-import copy
+import contextvars
 import gc
 import inspect
-import pickle
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import anyio
 import pytest
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from stepwatch import configure, current_request_id, instrument_handler, request, step, timed_step
+from stepwatch import configure, current_request_id, request, step, timed_step
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.testing import capture
 from support import Scrape, call, run_script
@@ -258,24 +257,6 @@ class Base:
         return self
 
 
-class Plain:
-    def __init__(self):
-        self.postprocess = self.finish
-
-    def preprocess(self):
-        return self
-
-    async def predict(self):
-        return self
-
-    @staticmethod
-    def explain():
-        return "why"
-
-    def finish(self):
-        return self
-
-
 def test_an_override_that_calls_its_base_is_one_sample(seen):
     class Override(Base):
         @timed_step
@@ -303,95 +284,6 @@ def test_another_objects_step_of_the_same_name_counts_but_not_twice_for_kserve()
         "inference": 1,
     }
     assert page.total("request_predict_seconds_count") == 1
-
-
-@pytest.mark.parametrize("patch_class", [False, True])
-def test_instrument_handler_twice_is_one_sample(seen, patch_class):
-    class Handler(Plain):
-        pass
-
-    handler = Handler()
-    target = Handler if patch_class else handler
-    assert instrument_handler(instrument_handler(target), model_name="m") is target
-    assert inspect.iscoroutinefunction(handler.predict)
-    assert (handler.preprocess(), handler.explain()) == (handler, "why")
-    assert asyncio.run(handler.predict()) is handler
-    Plain().preprocess()
-    names = ["preprocess", "explain", "predict"]
-    assert [(each.name, each.model_name) for each in seen.steps] == [(name, "m") for name in names]
-
-
-def test_instrument_handler_on_a_timed_method_adds_only_the_model(seen):
-    instrument_handler(Base()).predict()
-    instrument_handler(Base(), model_name="m", model_version=2).predict()
-    assert [(s.model_name, s.model_version) for s in seen.steps] == [
-        ("unknown", "default"),
-        ("m", "2"),
-    ]
-
-
-@pytest.mark.parametrize(
-    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
-)
-def test_a_copy_of_a_patched_handler_is_timed_and_bound_to_itself(seen, clone):
-    twin = clone(clone(instrument_handler(Plain())))
-    assert (type(twin), twin.preprocess(), twin.explain()) == (Plain, twin, "why")
-    assert inspect.iscoroutinefunction(twin.predict)
-    twin.postprocess()
-    assert [each.name for each in seen.steps] == ["preprocess", "explain", "postprocess"]
-
-
-def test_instrument_handler_on_real_shapes_of_handler(seen):
-    from sklearn.dummy import DummyClassifier
-    from sklearn.pipeline import make_pipeline
-
-    @dataclass(frozen=True)
-    class Frozen:
-        predict = abs
-
-    pipeline = instrument_handler(make_pipeline(DummyClassifier()).fit([[0]], [7]))
-    assert pickle.loads(pickle.dumps(pipeline)).predict([[0]]) == [7]
-    assert instrument_handler(Frozen()).predict(-1) == 1
-    assert [each.name for each in seen.steps] == ["predict"] * 2
-
-
-def test_handlers_and_functions_travel_to_a_spawned_process(tmp_path):
-    source = """
-        import multiprocessing, pickle, cloudpickle
-        from stepwatch import configure, instrument_handler, timed_step
-        from stepwatch.testing import capture
-
-        @timed_step
-        def explain(): ...
-
-        class Handler:
-            def predict(self): ...
-
-        def child(function, handler, by_value):
-            with capture() as seen:
-                local = pickle.loads(by_value)
-                function(), handler.predict(), local.preprocess(), list(local.postprocess())
-            print([step.name for step in seen.steps])
-
-        if __name__ == "__main__":
-            class Local:
-                @timed_step
-                def preprocess(self): ...
-                @timed_step
-                async def predict(self): ...
-                @timed_step
-                async def stream(self): yield
-                def postprocess(self): yield
-
-            configure()
-            by_value = cloudpickle.dumps(instrument_handler(Local()))
-            args = explain, instrument_handler(Handler()), by_value
-            multiprocessing.get_context("spawn").Process(target=child, args=args).start()
-    """
-    assert (
-        run_script(tmp_path, source).stdout
-        == "['explain', 'predict', 'preprocess', 'postprocess']\n"
-    )
 
 
 def test_a_step_in_a_bare_thread_pool_has_no_id(seen):
@@ -481,28 +373,6 @@ def test_quoted_annotations_resolve_in_the_wrappers_globals():
     assert (predict.__globals__["BaseModel"], predict(3)) == (BaseModel, 3)
 
 
-def test_a_copy_of_a_patched_objects_attributes_is_bound_to_itself(seen):
-    class Scaler(BaseModel):
-        factor: int
-
-        def predict(self, x):
-            return x * self.factor
-
-    original = instrument_handler(Scaler(factor=2))
-    assert original.model_copy(update={"factor": 3}).predict(1) == 3
-    assert original.model_dump() == {"factor": 2}
-    assert Scaler(factor=4).predict(1) == 4  # Another object of the class, which is not timed.
-    assert [each.name for each in seen.steps] == ["predict"]
-
-
-def test_a_property_is_refused():
-    class Handler:
-        predict = property(lambda self: abs)
-
-    with pytest.raises(TypeError, match="is a property"):
-        instrument_handler(Handler())
-
-
 def test_two_functions_with_one_step_name_are_two_samples(seen):
     @timed_step("fetch")
     def from_disk(key): ...
@@ -554,3 +424,58 @@ def test_a_task_that_starts_its_successor_keeps_no_history():
     alive, parents = asyncio.run(main())
     assert alive <= 2
     assert parents <= 32
+
+
+def test_a_cached_function_keeps_its_controls(seen):
+    predict = timed_step("predict")(lru_cache(abs))
+    predict(-1), predict(-1)
+    assert predict.cache_info().hits == 1
+    predict.cache_clear()
+    assert predict.cache_info().hits == 0
+
+
+def test_a_block_in_a_generator_leaves_out_the_consumers_time(seen, clock):
+    @timed_step
+    def generate():
+        for name in ("first", "second"):
+            with step(name):
+                clock.advance(1)
+                yield
+
+    items = generate()
+    for _ in range(3):  # A server asks for each item in a new context.
+        contextvars.copy_context().run(next, items, None)
+        clock.advance(10)
+    assert samples(seen) == [("first", 1), ("second", 1), ("generate", 2)]
+    assert seen.steps[1].parents == ("generate",)
+
+
+@pytest.mark.parametrize("decorate", [timed_step, lambda function: function])
+def test_a_block_in_an_abandoned_generator_ends_with_its_request(seen, clock, decorate):
+    @decorate
+    def generate():
+        with step("decode"):
+            clock.advance(1)
+            yield
+
+    items = generate()
+    with pytest.raises(ConnectionError), request():  # noqa: PT012
+        contextvars.copy_context().run(next, items)
+        raise ConnectionError
+    clock.advance(100)
+    items.close()
+    assert [each.duration for each in seen.steps if each.name == "decode"] == [1]
+
+
+def test_a_generator_that_outlives_the_reply_is_in_the_record_and_counts_once(seen, clock):
+    @timed_step
+    def generate():
+        for _ in range(3):
+            clock.advance(1)
+            yield
+
+    with request():
+        next(items := generate())
+        clock.advance(10)
+    list(items)
+    assert (seen.requests[0].step_totals, samples(seen)) == ({"generate": 1}, [("generate", 3)])

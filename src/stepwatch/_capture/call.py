@@ -4,6 +4,7 @@ A request's cost is close to the number of bytecodes that it runs. So fields hav
 as class attributes, and whatever departs from the usual says so by setting `Call.unusual`.
 """
 
+import copy
 import sys
 import time
 from collections.abc import Callable, Set
@@ -78,8 +79,9 @@ class Run:
         self.args = None
         try:
             reset_frame(self.token)
-        except ValueError:
-            pass  # The garbage collector is closing a coroutine, in some other context.
+        except ValueError:  # another context: a generator's next item, or the garbage collector's
+            if get_frame() is self:
+                set_frame(self._outer())
         if call.room:  # `take`, without the call
             held = call.held
             held.append(self)
@@ -114,9 +116,27 @@ class Run:
             self.call.pipeline.guard(tracer.step_resumed, self)
         self.token = set_frame(state[1])
         away = self.call.clock() - state[0]
-        self.began += away
-        self.paused += away
+        for run in self.with_blocks(state[1]):
+            run.skip(away)
         return True
+
+    def skip(self, seconds: float) -> None:
+        """Leave out time that was not the step's own."""
+        self.began += seconds
+        self.paused += seconds
+
+    def with_blocks(self, frame: Any) -> "list[Run]":
+        """Return the blocks that are open inside this run, from `frame` outward, and then it."""
+        runs = []
+        while frame is not self:
+            if not isinstance(frame, Run) or frame.args is None:
+                return [self]
+            runs.append(frame)
+            frame = frame._outer()
+        return [*runs, self]
+
+    def _outer(self) -> Any:
+        return None if (outer := self.token.old_value) is Token.MISSING else outer
 
     def fail(self, error: BaseException) -> None:
         if name := error_type(error):
@@ -239,14 +259,13 @@ class Call:
         """Record the request."""
         pipeline = self.pipeline
         if self.rare and outcome in ("cancelled", "error"):
-            # Starlette abandons a stream's generator, for the garbage collector to close some day.
-            for run in reversed(list(self.rare.paused)):
-                if run.resume(self.rare.paused):
-                    run.end()
+            self.rare.end_paused()
         self.outcome = outcome
         self.duration = self.clock() - self.began
         with pipeline.store.lock:
             self.leave()
+        if self.rare:
+            self.steps += self.rare.paused_so_far()[: max(MAX_HELD - len(self.steps), 0)]
         if self.inference:
             self.labels = labels = self.labels_now()
         else:
@@ -329,6 +348,22 @@ class Rare:
             key = run.name, run.parents
             self.unlisted[key] = self.unlisted.get(key, 0.0) + run.duration
             self.unlisted_end = max(self.unlisted_end, run.began + run.duration)
+
+    def end_paused(self) -> None:
+        """Starlette abandons a stream's generator, for the garbage collector to close some day."""
+        for run, (_, frame) in reversed(list(self.paused.items())):
+            if run.resume(self.paused):
+                for each in run.with_blocks(frame):
+                    each.end()
+
+    def paused_so_far(self) -> list[Run]:
+        """Return unfinished generators' time, for the record. Each is counted when it ends."""
+        parts = []
+        for run, (since, frame) in list(self.paused.items()):
+            for each in run.with_blocks(frame):
+                parts.append(part := copy.copy(each))
+                part.duration, part.shared = max(since - each.began, 0.0), True
+        return parts
 
     def settle(self, call: Call) -> None:
         """Fill in the record's fields, as the request ends."""

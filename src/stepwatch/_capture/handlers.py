@@ -1,5 +1,6 @@
 """`instrument_handler`: timing methods of code that cannot be edited."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -48,7 +49,10 @@ def instrument_handler(
     planned = {name: make_step(name, model_name, model_version, None) for name in names}
     if inspect.isclass(handler):
         for name, step in planned.items():
+            has_marked_objects = type(vars(handler).get(name)) is _IfMarked
             wrapt.apply_patch(handler, name, _timed_member(handler, name, step))
+            if has_marked_objects:
+                _stand_in(handler, name)
     elif hasattr(handler, "__dict__"):
         _patch(handler, planned)
     else:
@@ -58,6 +62,11 @@ def instrument_handler(
 
 def _retimed(function: Any, step: Step) -> Callable[..., Any]:
     """Time a function that may be timed already, so that it still gives one sample."""
+    if type(function) is _TimedObject:
+        return _TimedObject(function.__wrapped__, step) if step.model else function
+    is_routine = inspect.isroutine(function)
+    if not is_routine:
+        return _TimedObject(function, step)
     earlier, original = getattr(function, "_stepwatch", (None, None))
     if earlier is None:
         return timed(function, step)
@@ -68,8 +77,13 @@ def _retimed(function: Any, step: Step) -> Callable[..., Any]:
     return timed(function, Step(earlier.name, step.model))  # Another decorator lies between.
 
 
+def _member(owner: type, name: str) -> Any:
+    member: Any = inspect.getattr_static(owner, name, None)
+    return member.__wrapped__ if type(member) is _IfMarked else member
+
+
 def _timed_member(owner: type, name: str, step: Step) -> Any:
-    member = inspect.getattr_static(owner, name)
+    member = _member(owner, name)
     if isinstance(member, classmethod | staticmethod):
         return type(member)(_retimed(member.__func__, step))
     if inspect.isfunction(member):
@@ -90,8 +104,28 @@ class _TimedDescriptor:
         return _retimed(self._descriptor.__get__(instance, owner), self._step)
 
 
+class _TimedObject(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
+    """A callable object, such as a tokenizer, whose other uses must go on working."""
+
+    def __init__(self, wrapped: Any, step: Step) -> None:
+        super().__init__(wrapped)
+        self._self_step, self._self_timed = step, timed(wrapped, step)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._self_timed(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _TimedObject, (self.__wrapped__, self._self_step)
+
+    def __copy__(self) -> Any:
+        return _TimedObject(copy.copy(self.__wrapped__), self._self_step)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _TimedObject(copy.deepcopy(self.__wrapped__, memo), self._self_step)
+
+
 class _TimedAttribute(functools.partial[Any]):
-    """An object's own callable attribute. `inspect` sees a partial's kind, and this one pickles."""
+    """A function that an object holds. `inspect` sees a partial's kind, and this one pickles."""
 
     plan: tuple[Any, Step]
 
@@ -99,10 +133,12 @@ class _TimedAttribute(functools.partial[Any]):
         return _timed_attribute, self.plan
 
 
-def _timed_attribute(function: Any, step: Step) -> _TimedAttribute:
+def _timed_attribute(function: Any, step: Step) -> Any:
     if isinstance(function, _TimedAttribute):
         function, step = function.plan[0], step if step.model else function.plan[1]
-    attribute = _TimedAttribute(_retimed(function, step))
+    if type(retimed := _retimed(function, step)) is _TimedObject:
+        return retimed
+    attribute = _TimedAttribute(retimed)
     attribute.plan, vars(attribute)["__wrapped__"] = (function, step), function
     return attribute
 
@@ -113,7 +149,7 @@ def _patch(handler: Any, planned: dict[str, Step]) -> None:
     for name, step in planned.items():
         if inspect.isdatadescriptor(inspect.getattr_static(owner, name, None)):
             raise TypeError(f"{name} of {handler!r} is a property. Time what it returns instead.")
-        if name in own or not hasattr(owner, name):
+        if name in own or not (hasattr(owner, name) or hasattr(owner, "__getattr__")):
             own[name] = _timed_attribute(getattr(handler, name), step)
         else:
             marks[name] = step.model or marks.get(name)
@@ -122,30 +158,40 @@ def _patch(handler: Any, planned: dict[str, Step]) -> None:
 
 
 def _mark(handler: Any, marks: _Marks) -> None:
-    owner = type(handler)
     for name in (*marks, "__reduce_ex__"):
-        if not isinstance(vars(owner).get(name), _IfMarked):
-            wrapt.apply_patch(owner, name, _IfMarked(owner, name))
+        _stand_in(type(handler), name)
     vars(handler)[_MARKS] = marks
 
 
-class _IfMarked:
+def _stand_in(owner: type, name: str) -> None:
+    if type(own := vars(owner).get(name)) is not _IfMarked:
+        wrapt.apply_patch(owner, name, _IfMarked(owner, name, own))
+
+
+class _IfMarked(wrapt.CallableObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
     """Stands in a class for a method, and times it on the objects that are marked.
 
-    Timed methods kept on the object would stay bound to it in any copy of its `__dict__`.
+    Timed methods kept on the object would stay bound to it in any copy of its `__dict__`. It is a
+    proxy for the sake of code that reads the class's `__dict__`, as `mock`'s autospec does.
     """
 
-    def __init__(self, owner: type, name: str) -> None:
-        self._owner, self._name = owner, name
-        self._member = vars(owner).get(name)  # None if it is inherited
+    def __init__(self, owner: type, name: str, own: Any) -> None:
+        super().__init__(_member(owner, name) if own is None else own)
+        self._self_place = owner, name, own  # `own` is None if the method is inherited
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _IfMarked, self._self_place
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        name, method = self._name, self._member
+        home, name, method = self._self_place
+        marks = vars(instance).get(_MARKS, {}) if type(instance) is home else {}
         if method is None:
-            method = getattr(super(self._owner, owner if instance is None else instance), name)
+            if name in marks and self.__wrapped__ is None:  # It may forward to another model later.
+                method = instance.__getattr__(name)
+            else:
+                method = getattr(super(home, owner if instance is None else instance), name)
         elif hasattr(type(method), "__get__"):
             method = method.__get__(instance, owner)
-        marks = vars(instance).get(_MARKS, {}) if type(instance) is self._owner else {}
         if marks and name == "__reduce_ex__":
             return functools.partial(_reduce, method, marks)
         if name not in marks:

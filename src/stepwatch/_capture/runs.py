@@ -53,9 +53,7 @@ class _Traced(Run):
         if tracer := pipeline.tracer:
             self.duration = stop - self.began
             pipeline.guard(tracer.step_ended, self)
-        tracing = clock() - stop  # not the step's own time
-        self.began += tracing
-        self.paused += tracing
+        self.skip(clock() - stop)
         Run.end(self)
         del self.token
 

@@ -89,6 +89,9 @@ def timed(function: Callable[..., Any], step: Step) -> Callable[..., Any]:
     functools.update_wrapper(wrapper, function, updated=())
     if inspect.isroutine(function):
         vars(wrapper).update(getattr(function, "__dict__", {}), __wrapped__=function)
+        for name in ("cache_clear", "cache_info"):  # of `functools.lru_cache`
+            if hasattr(function, name):
+                setattr(wrapper, name, getattr(function, name))
     vars(wrapper)["_stepwatch"] = step, function
     return wrapper
 
@@ -216,8 +219,14 @@ class step:
         # One object may be open in several tasks at once.
         run = frame if frame in self._open else self._open[-1]
         self._open.remove(run)
-        if run is not frame and run is not UNTIMED:
+        if run is UNTIMED or run.args is None:  # It may have ended with its request.
+            return
+        if run is not frame:
             run.token = set_frame(frame)  # A generator's block, closed in other surroundings.
+        call = run.call
+        abandoned = isinstance(error, GeneratorExit) and call.done and hasattr(call, "duration")
+        if abandoned and run.began <= (ended := call.began + call.duration):
+            run.skip(call.clock() - ended)  # It has only waited for the garbage collector since.
         if error is None:
             run.end()
         else:

@@ -57,7 +57,7 @@ class StepRecord(_Labelled):
     batch: tuple[str, ...] = ()
     """The ids of the requests that it ran for, if it ran in a batch."""
     shared: bool = False
-    """True if another request of the batch has this same run. Skip it when you count runs."""
+    """True if the run is counted elsewhere: by another request of its batch, or when it ends."""
 
     @property
     def parent(self) -> str | None:

@@ -7,8 +7,9 @@ things upset that count:
   numbers of the first's.
 - A helper process calls `configure()` in order to join the server. So a recorder that serves no
   app, and that no import made, is a guest: it takes the name of the one made before it, here or in
-  the parent. Only a process's first guest does, and not once the process serves. In the server's
-  first process, which may be a test run with many recorders, not once any has been used.
+  the parent. Only a process's first guest does, and in a child the repeats of that call, as in a
+  pool's task. None does once the process serves. In the server's first process, which may be a test
+  run with many recorders, none does once any has been used.
 - A master may call `configure()` before there is an app, in its script or in gunicorn's settings,
   which a reload runs again. The workers' first app then has the same number.
 """
@@ -36,12 +37,14 @@ class _Process:
         )
         self.used: dict[str, str] = {}  # name: the number of the recorder that has it here
         self.guest: str | None = None  # the first guest's number
+        self.guest_call: tuple[tuple[str, int], str] | None = None  # its line, and its name
         self.serves = False
 
     def forked(self) -> None:
         if (self.made, self.guest) == (1, "0") and not self.serves:
             self.made = 0
         self.lock, self.used, self.guest, self.serves = threading.Lock(), {}, None, False
+        self.guest_call = None
 
     def number(self, module: str, site: tuple[str, int]) -> str:
         if module == _GUNICORN_SETTINGS:
@@ -75,6 +78,10 @@ class DefaultName:
         too_late = _process.guest or _process.serves or (_process.used and is_first_process())
         if module == "__main__" and not too_late:
             self._joins, _process.guest = offered_name(), self._number
+            _process.guest_call = _caller(), self._joins or self._number
+        elif _process.guest_call and not (_process.serves or is_first_process()):
+            line, name = _process.guest_call
+            self._joins = name if line == _caller() else None
         offer_name(self._joins or self._number)
 
     def serves_app(self, mounted_as: str | None = None) -> None:
@@ -102,3 +109,11 @@ def _running_module() -> tuple[str, tuple[str, int]]:
         if frame.f_code.co_name == "<module>":
             return frame.f_globals.get("__name__", ""), (frame.f_code.co_filename, line)
     return "__main__", ("", 0)
+
+
+def _caller() -> tuple[str, int]:
+    """Return the file and line that called into this package."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] != "stepwatch":
+            return frame.f_code.co_filename, line
+    return "", 0

@@ -160,6 +160,8 @@ def test_the_metrics_address_outlives_the_worker_that_opened_it(name):
     import psutil
 
     port = free_port()
+    # psutil 6 renamed it.
+    connections = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections
 
     def listeners():
         processes = psutil.Process(server.process.pid).children()
@@ -167,7 +169,7 @@ def test_the_metrics_address_outlives_the_worker_that_opened_it(name):
             process
             for process in processes
             if process.status() != "zombie"
-            for each in process.net_connections()
+            for each in connections(process)
             if (each.status, each.laddr.port) == ("LISTEN", port)
         ]
 

@@ -57,7 +57,8 @@ class Pipeline:
         self.quick: Set[str] = frozenset() if self.tracer else self.labeler.steps.known
         self.emit_request, self.emit_step = self._emitter("on_request"), self._emitter("on_step")
         alone = self._built_in[0] if len(self._built_in) == len(exporters) == 1 else None
-        self.only = alone if alone and alone._reads_drafts() else None  # may offer shortcuts
+        offers = alone and _overrides(alone, "_request_shortcut") and alone._reads_drafts()
+        self.only = alone if offers else None  # the source of shortcuts
         self.cache.clear()
 
     def _emitter(self, method: str) -> Callable[[Any], None]:
@@ -65,8 +66,7 @@ class Pipeline:
         hooks = [
             (getattr(each, method), isinstance(each, BuiltIn) and each._reads_drafts())
             for each in self.exporters
-            if hasattr(each, method)
-            and getattr(type(each), method, None) is not getattr(BuiltIn, method)
+            if hasattr(each, method) and _overrides(each, method)
         ]
 
         def emit(draft: Any) -> None:
@@ -165,6 +165,10 @@ class Pipeline:
         self._lifespans -= 1
         if self._lifespans <= 0:
             self.close()
+
+
+def _overrides(exporter: object, method: str) -> bool:
+    return getattr(type(exporter), method, None) is not getattr(BuiltIn, method)
 
 
 _running: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()

@@ -9,6 +9,12 @@ def stored():
     return Path(__file__).with_name("0.1.0")
 
 
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def release(request):
+    """The folder of what each release wrote."""
+    return Path(__file__).with_name(request.param)
+
+
 @pytest.fixture(autouse=True)
 def _torchserve_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("METRICS_LOCATION", str(tmp_path / "logs"))

@@ -1,10 +1,10 @@
-"""What the pickles in `0.1.0/` were made of. Each callable takes a fake clock, and a quarter of a
+"""What the stored pickles were made of. Each callable takes a fake clock, and a quarter of a
 second on it, to double a number.
 """
 
 import functools
 
-from stepwatch import instrument_handler, timed_step
+from stepwatch import configure, instrument_handler, timed_step
 
 
 def double(clock, number):
@@ -106,3 +106,13 @@ def timed_functions():
 
 def timed_as_iris(handler):
     return instrument_handler(handler, ["predict"], model_name="iris", model_version=3)
+
+
+def model_with_metrics():
+    """Return a timed model that holds a recorder, and one metric of each kind."""
+    model = timed_as_iris(Method())
+    model.recorder = recorder = configure(name="pickled", model_name="iris")
+    model.rows = recorder.counter("rows", "Rows.", labels=["kind"])
+    model.score = recorder.histogram("score", "Scores.")
+    model.level = recorder.gauge("level", "A level.", mode="latest")
+    return model

@@ -1,4 +1,4 @@
-"""A program written against 0.1.0. It made the files in `0.1.0/`, and the tests run it today.
+"""A program written against 0.1.0. It made each release's files, and the tests run it today.
 
 Its clock is fake and every duration is a whole number of 1/64 s, so all sums are exact.
 """
@@ -19,6 +19,11 @@ from support import call
 
 TICK = 1 / 64
 OPENMETRICS = {"accept": "application/openmetrics-text; version=1.0.0"}
+SCRAPE_HEADERS = {
+    "scrape": {},
+    "openmetrics": OPENMETRICS,
+    "exponential": {"accept": "text/plain; exponential=1"},
+}
 
 
 class Program:

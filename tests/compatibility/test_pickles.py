@@ -1,4 +1,4 @@
-"""What was pickled with 0.1.0 loads, and stays timed."""
+"""What was pickled with 0.1.0 or 0.2.0 loads, and stays timed."""
 
 import asyncio
 import inspect
@@ -15,8 +15,10 @@ import stepwatch
 from compatibility.program import TICK
 from stepwatch.exporters import JsonLogExporter, LatencyLogExporter, RequestRecord, StepRecord
 from stepwatch.testing import capture
+from support import Scrape
 
-HANDLERS = sorted(Path(__file__).with_name("0.1.0").glob("handlers/*"))
+HERE = Path(__file__).parent
+HANDLERS = sorted(HERE.glob("*/handlers/*"))
 LABELS = {
     "model_name": "iris",
     "model_version": "default",
@@ -36,7 +38,7 @@ async def result_of(function, *arguments):
     return await result if inspect.iscoroutine(result) else result
 
 
-@pytest.fixture(params=HANDLERS, ids=lambda path: path.name)
+@pytest.fixture(params=HANDLERS, ids=lambda path: f"{path.parts[-3]}-{path.name}")
 def handler(request):
     if request.param.suffix == ".cloudpickle" and sys.version_info[:2] != (3, 11):
         pytest.skip("cloudpickle's files hold the bytecode of Python 3.11")
@@ -68,8 +70,9 @@ def test_patching_a_handler_again_still_gives_one_sample(handler, clock):
 
 
 @pytest.fixture
-def records(stored):
-    return pickle.loads((stored / "records.pickle").read_bytes())
+def records(release, monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "host-1")  # A schema takes it when loaded.
+    return pickle.loads((release / "records.pickle").read_bytes())
 
 
 def test_a_step_record(records):
@@ -123,3 +126,23 @@ def test_a_schema(records):
     assert records["schema"] == stepwatch.DimensionSchema(
         model_name="iris", hostname="host-1", per_request=["tenant"]
     )
+
+
+def test_a_model_that_holds_a_recorder_and_its_metrics(clock):
+    model = pickle.loads((HERE / "0.2.0/model_with_metrics.pickle").read_bytes())
+    assert_timed(model, clock)
+    with model.recorder:
+        model.rows.inc(5, kind="dense"), model.score.observe(0.75), model.level.set(3)
+        page = Scrape(model.recorder.exporters[0].render())
+    assert page.by("rows_total", "kind", model_name="iris") == {"dense": 5}
+    assert (page.total("score_sum"), page.total("level")) == (0.75, 3)
+
+
+def test_a_record_with_causes_is_logged_as_it_was_then(caplog):
+    record = pickle.loads((HERE / "0.2.0/diagnosed_record.pickle").read_bytes())
+    then = json.loads((HERE / "0.2.0/diagnosed.jsonl").read_text().splitlines()[-1])
+    caplog.set_level(logging.INFO)
+    JsonLogExporter(logging.getLogger("requests")).on_request(record)
+    [now] = map(json.loads, caplog.messages)
+    assert then["causes"]
+    assert {key: now[key] for key in then} == then

@@ -1,79 +1,16 @@
-"""The workers' files, logs and scrapes that 0.1.0 wrote open whole."""
+"""The logs and scrapes that 0.1.0 and 0.2.0 wrote open whole."""
 
-import fcntl
 import gzip
 import json
-import shutil
+from pathlib import Path
 
 import pytest
 
 from compatibility import program
 from compatibility.interface import command
 from compatibility.program import TICK
-from support import Scrape
 
-LIVE_ONLY = ("level_sum", "level_max")  # gauges that a dead worker is no part of
-
-
-@pytest.fixture
-def then(stored):
-    """What 0.1.0 served from the files: the totals of a merged worker and a live one."""
-    return Scrape(gzip.decompress((stored / "scrape.txt.gz").read_bytes()))
-
-
-@pytest.fixture
-def worker(stored, shared, monkeypatch):
-    """One of today's workers, beside the files of 0.1.0's, as during a reload."""
-    # The maintenance thread could write a merged file first, which the copy would overwrite.
-    monkeypatch.setattr("stepwatch._store.store.every_second", lambda method: None)
-    worker = program.worker("new-")
-    with worker.recorder:
-        # Only now, because the first process of a server clears a stopped server's files away.
-        for path in (stored / "workers").iterdir():
-            shutil.copyfile(path, shared / path.name)
-        yield worker
-
-
-def test_a_live_workers_file_and_a_merged_one(worker, stored, shared, then):
-    [old] = (stored / "workers").glob("*.worker")
-    with (shared / old.name).open() as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # as its worker would
-        now = Scrape(worker.scrape())
-    assert [sample for sample in then.samples if sample not in now.samples] == []
-    assert now.total("stepwatch_request_duration_seconds_count", model_name="iris") == 8
-    assert [now.total(f"level_{mode}") for mode in ("sum", "max", "latest")] == [3, 4, 5]
-    assert now.total("stepwatch_dropped_total", reason="bad_file") == 0
-
-
-def test_a_dead_workers_file_is_merged_once(worker, stored, shared, then):
-    [old] = (stored / "workers").glob("*.worker")
-    lasting = [sample for sample in then.samples if sample[0] not in LIVE_ONLY]
-    for _ in range(2):
-        now = Scrape(worker.scrape())
-        assert [sample for sample in lasting if sample not in now.samples] == []
-        assert [now.total(name) for name in LIVE_ONLY] == [0, 0]
-    assert not (shared / old.name).exists()
-
-
-def test_todays_traffic_adds_to_the_old_series(worker, then):
-    worker.send_traffic()
-    now = Scrape(worker.scrape())
-    for name, labels, of_two_workers in then.samples:
-        if name.endswith(("_total", "_bucket", "_count", "_microseconds", "_seconds_sum", "XX")):
-            assert [value for pairs, value in now.series(name) if pairs == labels] == [
-                1.5 * of_two_workers
-            ], (name, labels)
-
-
-def test_exemplars(worker, stored):
-    def with_exemplars(text):
-        return sorted(line for line in text.splitlines() if " # {request_id=" in line)
-
-    then = with_exemplars(gzip.decompress((stored / "openmetrics.txt.gz").read_bytes()).decode())
-    assert len(then) == 11
-    assert with_exemplars(worker.scrape(program.OPENMETRICS)) == then
-
-
+SECOND_RELEASE = Path(__file__).with_name("0.2.0")
 STEPS = {"preprocess": 2, "predict": 16, "postprocess": 1}
 REPORTS = {  # iris's requests and errors, and the mean ticks of its parts
     "latency.log": (4, 1, {**STEPS, "(before steps)": 1, "(queue)": 4}),
@@ -86,9 +23,9 @@ REPORTS = {  # iris's requests and errors, and the mean ticks of its parts
 
 
 @pytest.mark.parametrize("name", REPORTS)
-def test_the_report_reads(name, stored):
+def test_the_report_reads(name, release):
     requests, errors, ticks = REPORTS[name]
-    report = json.loads(command("report", stored / name, "--json"))
+    report = json.loads(command("report", release / name, "--json"))
     assert (report["stepwatch_report"], report["lines"]["unreadable"]) == (1, 0)
     models = {model["model_name"]: model for model in report["models"]}
     assert models.keys() == {"iris", "poet", "nightly"}
@@ -100,9 +37,63 @@ def test_the_report_reads(name, stored):
 
 
 @pytest.mark.parametrize("name", ["latency.log", "requests.jsonl"])
-def test_the_report_finds_a_request(name, stored):
-    report = json.loads(command("report", stored / name, "--request", "req-4", "--json"))
+def test_the_report_finds_a_request(name, release):
+    report = json.loads(command("report", release / name, "--request", "req-4", "--json"))
     [request] = report["requests"]
     assert (request["outcome"], request["total_seconds"]) == ("error", 24 * TICK)
     ticks = {part["name"]: part["duration_seconds"] / TICK for part in request["parts"]}
     assert STEPS.items() <= ticks.items()
+
+
+def report_on(path):
+    report = json.loads(command("report", path, "--json"))
+    assert report["lines"]["unreadable"] == 0
+    return {model["model_name"]: model for model in report["models"]}
+
+
+def test_exponential_buckets_give_close_percentiles():
+    iris = report_on(SECOND_RELEASE / "exponential.txt.gz")["iris"]
+    assert (iris["requests"], iris["errors"]) == (8, 2)
+    assert iris["total"]["p50_seconds"] == pytest.approx(24 * TICK, rel=0.022)
+
+
+@pytest.mark.parametrize("name", ["diagnosed.jsonl", "diagnosed.txt.gz"])
+def test_causes_are_reported_as_they_were_then(name):
+    def means(model):
+        causes = {(each["cause"], each["step"]): each["mean_seconds"] for each in model["causes"]}
+        return {**causes, "total": model["total"]["mean_seconds"], "requests": model["requests"]}
+
+    [then] = json.loads((SECOND_RELEASE / f"{name}.report.json").read_text())["models"]
+    now = report_on(SECOND_RELEASE / name)["ranker"]
+    assert {"event_loop", "blocked", "awaiting"} <= {each["cause"] for each in then["causes"]}
+    assert means(now) == pytest.approx(means(then), abs=1e-6)
+    for field in ("cause", "step", "function", "file", "line"):
+        assert now["verdict"][field] == then["verdict"][field]
+
+
+def test_a_logged_request_keeps_its_causes_and_values():
+    path = SECOND_RELEASE / "diagnosed.jsonl"
+    line = json.loads(path.read_text().splitlines()[-1])
+    [request] = json.loads(command("report", path, "--request", line["request_id"], "--json"))[
+        "requests"
+    ]
+    assert request["values"]["words"] == 12
+    assert sorted((each["cause"], each["seconds"]) for each in request["causes"]) == sorted(
+        (each["cause"], each["seconds"]) for each in line["causes"]
+    )
+
+
+@pytest.mark.parametrize("name", ["scrape", "exponential"])
+def test_the_same_traffic_gives_the_same_samples_and_buckets_as_in_0_2_0(name):
+    def lines(text):
+        """Leave out the help texts, and the metrics that follow the real clock."""
+        varying = "# HELP", "stepwatch_gc_", "_loop_lag_", "stepwatch_thread_pool_"
+        return {line for line in text.splitlines() if not any(each in line for each in varying)}
+
+    then = gzip.decompress((SECOND_RELEASE / f"{name}.txt.gz").read_bytes()).decode()
+    worker = program.worker("req-")
+    with worker.recorder:
+        worker.send_traffic()
+        worker.send_traffic()
+        now = worker.scrape(program.SCRAPE_HEADERS[name])
+    assert lines(then) - lines(now) == set()

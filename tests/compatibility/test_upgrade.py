@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from compatibility.make_files import RELEASE
+from compatibility.make_files import COMMITS
 from support import ROOT, eventually, require, serve
 
 pytestmark = pytest.mark.server
@@ -20,7 +20,14 @@ OLD_BOUNDS, NEW_BOUNDS = 25, 34
 
 @pytest.fixture
 def old_release(tmp_path):
-    archive = [require("git"), "archive", "--output", tmp_path / "release.zip", RELEASE, "src"]
+    archive = [
+        require("git"),
+        "archive",
+        "--output",
+        tmp_path / "release.zip",
+        COMMITS["0.1.0"],
+        "src",
+    ]
     if subprocess.run(archive, cwd=ROOT, capture_output=True).returncode:
         pytest.skip("the git history does not reach release 0.1.0")
     return f"{tmp_path}/release.zip/src"

@@ -19,7 +19,7 @@ from measure import verdict
 from servers import free_port, prometheus
 from stepwatch import configure, request
 from stepwatch._cli import main as stepwatch_command
-from stepwatch._cli.monitoring.queries import shipped
+from stepwatch._monitoring.queries import shipped
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.testing import FakeClock
 

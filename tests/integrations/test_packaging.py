@@ -9,7 +9,7 @@ import uuid
 
 import pytest
 
-from stepwatch._cli.monitoring import dashboard, rules
+from stepwatch._monitoring import dashboard, rules
 from support import ROOT, eventually, free_port, uvicorn
 
 pytestmark = pytest.mark.server

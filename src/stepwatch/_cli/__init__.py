@@ -31,9 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             run(options, others)
         elif options.command in ("dashboard", "rules"):
-            from . import monitoring
+            from .. import _monitoring
 
-            print(getattr(monitoring, options.command)(native=options.native).rstrip("\n"))
+            print(getattr(_monitoring, options.command)(native=options.native).rstrip("\n"))
         elif find_spec("rich"):
             from .compare.command import compare
             from .report import report

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cli.monitoring.board import filled, options_of, printed, shown
+from monitoring.board import filled, options_of, printed, shown
 from support import EXAMPLES, eventually, prometheus, uvicorn
 
 BOARD = json.loads(printed("dashboard"))

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import yaml
 
-from cli.monitoring.board import board, options_of, printed, shown
+from monitoring.board import board, options_of, printed, shown
 from stepwatch import configure, instrument, queued, report_tokens, step
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.testing import FakeClock

@@ -40,7 +40,7 @@ class HttpExchange:
     __slots__ = (
         *("request", "_options", "_path", "_scope", "_receive", "_send", "_id_header"),
         *("_reply_start", "_disconnected", "_unsent_bytes", "_body", "request_start"),
-        *("_is_delivered", "_content_type"),
+        *("_is_delivered", "_content_type", "_has_new_model"),
     )
 
     def __init__(
@@ -85,13 +85,25 @@ class HttpExchange:
 
         self.request = scope[SCOPE_KEY] = request = Request(pipeline, request_id, path.method, self)
         request.inference = path.inference
-        if path.names_a_model or path.model in pipeline.labeler.trusted_models:
+        self._has_new_model = False  # The path names a model that is not trusted yet.
+        if path.model in pipeline.labeler.trusted_models:
             request.client_model = path.model
-        if path.model_source and pipeline.labeler.model is None:
-            if path.model_source == "body":
+        elif path.names_a_model and pipeline.labeler.model is None:
+            if path.model:
+                self._check_the_model_in_the_path()
+            elif path.model_source == "body":
                 self._body = ModelFinder()
-            else:
+            elif path.model_source == "query":
                 request.client_model = models.from_query(scope.get("query_string", b""))
+
+    def _check_the_model_in_the_path(self) -> None:
+        request = self.request
+        try:
+            request.client_model = self._path.checked_model(self._scope)
+        except Exception as error:
+            request.client_model = None
+            request.pipeline.internal_error(error)
+        self._has_new_model = request.client_model is not None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -128,6 +140,9 @@ class HttpExchange:
             kind = message["type"]
             if kind == "http.response.start":
                 self._reply_start = message = self._with_our_headers(message)
+                if self._has_new_model:
+                    # A 2xx status publishes the name. Middleware may have hidden the routes so far.
+                    self._check_the_model_in_the_path()
                 if not disconnected:
                     self.request.status = message["status"]
             elif kind in _BODY_MESSAGES and self._reply_start is not None:

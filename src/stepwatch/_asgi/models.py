@@ -15,7 +15,8 @@ _IN_BODY = re.compile(
 KNOWN_ROUTES = (
     re.compile(rf"/v1/models/{_NAME}:(predict|explain)/?$"),
     re.compile(rf"/v2/models/{_NAME}(/versions/{_VERSION})?/(infer|explain|generate(_stream)?)/?$"),
-    re.compile(rf"/(predictions|explanations)/{_NAME}(/{_VERSION})?"),
+    # In Cog's API, `/predictions/<id>/cancel` ends a job, and is no inference request.
+    re.compile(rf"/(predictions|explanations)/(?![^/]+/cancel/?$){_NAME}(/{_VERSION})?"),
     re.compile(rf"/models/{_NAME}/invoke/?$"),
     re.compile(r"/invocations/?$"),
     _IN_BODY,

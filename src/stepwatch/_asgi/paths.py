@@ -7,9 +7,11 @@ from typing import Any
 from starlette.types import Scope
 
 from .._core.labels import UNMATCHED_ROUTE
+from .._core.schema import Model
 from .._store import OTHER
 from . import models
-from .routes import Templates
+from .parameters import model_in
+from .routes import Templates, is_catch_all
 
 MAX_CACHED_PATHS = 2048
 
@@ -33,7 +35,7 @@ class PathInfo:
         method: As a label's value.
         path: Without the root path.
         inference: Whether this is a POST or PUT on an inference route, or every route counts.
-        model: The model that the path names.
+        model: The model that the path seems to name. `checked_model` asks the app's routes too.
         names_a_model: False where that name may be something else, as a job's id is in
             `GET /predictions/<id>`. It is then used only if such a model is already known.
         model_source: Where else a client may name the model: "body", "query" or "".
@@ -69,6 +71,12 @@ class PathInfo:
             self._last_route = scope.get("endpoint"), status, template
         return template
 
+    def checked_model(self, scope: Scope) -> Model | None:
+        """Return `model`, less what the route's template shows to be something else."""
+        if self._paths.has_own_model_routes:
+            return self.model
+        return model_in(self.path, self._paths.templates.find(scope, self.path, None))
+
     def note_inference(self, route: str) -> None:
         """Remember that the route has served inference. Its later requests count as such."""
         self.has_served_inference = True
@@ -80,8 +88,7 @@ class PathInfo:
 
     def _route_key(self, route: str) -> tuple[str, str]:
         # With no router to read, or under a catch-all, only the path tells endpoints apart.
-        is_opaque = route == UNMATCHED_ROUTE or route.endswith("path}")
-        return self.method, self.path[: models.MAX_PATH_LENGTH] if is_opaque else route
+        return self.method, self.path[: models.MAX_PATH_LENGTH] if is_catch_all(route) else route
 
 
 class Paths(dict[tuple[str, str, str | None], PathInfo]):

@@ -99,6 +99,11 @@ class Templates:
         return entry[2]
 
 
+def is_catch_all(template: str) -> bool:
+    """Tell whether a template says nothing of which endpoint serves a path."""
+    return template == UNMATCHED_ROUTE or template.endswith("path}")
+
+
 def serves(app: Any, path: str, *, exactly: bool = False) -> bool | None:
     """Tell whether the app declares this very path, or None if its routes cannot be read.
 

@@ -54,8 +54,11 @@ def nvml(monkeypatch):
 
 
 def sampled(made):
+    """Return a scrape of exactly one whole sample."""
     eventually(lambda: made.scrape().series("MemoryUtilization"))
-    made.recorder.close()
+    # Closing waits for the sample to end. The recorder stays open, because a scrape would start a
+    # closed one again, and it would take a second sample.
+    made.exporter.close()
     return made.scrape()
 
 
@@ -95,8 +98,7 @@ def test_a_failed_query_is_told_and_costs_only_its_own_samples(
     scrape = sampled(made)
     assert scrape.by("GPUMemoryUsed", "DeviceId").keys() == set(with_memory)
     assert scrape.by("GPUUtilization", "DeviceId").keys() == set(with_utilization)
-    # Each sample counts one, and on a busy machine there may have been a second.
-    assert list(made.dropped()) == (["system_metrics_error"] if is_a_drop else [])
+    assert made.dropped() == ({"system_metrics_error": 1} if is_a_drop else {})
     eventually(lambda: f"cannot be read: {error}." in caplog.text)
 
 

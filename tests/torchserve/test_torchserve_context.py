@@ -21,7 +21,7 @@ from stepwatch.torchserve import (
     _exporter,
     _router,
 )
-from support import run_script
+from support import call, run_script
 
 MODEL = "|#ModelName:m,Level:Model|#hostname:h,requestID:"
 YAML = """
@@ -252,3 +252,20 @@ def test_a_script_that_only_logs_is_flushed_at_exit(tmp_path):
     assert run_script(tmp_path, source).stderr == ""
     lines = Path("logs/model_metrics.log").read_text().splitlines()
     assert [line.split()[2].split(".")[0] for line in lines] == ["Before", "After"]
+
+
+@pytest.mark.anyio
+async def test_in_an_app_of_your_own_a_context_never_has_an_id_from_outside(rig):
+    made, ids = rig(auto_detect=True), []
+
+    def work():
+        ids.append(made.context.get_request_id())
+        assert made.context.request_ids == {0: ids[-1]}
+        made.metrics.add_counter("Calls", 1)
+
+    for _ in range(2):
+        await call(made.app(work), headers={"x-request-id": "../outside"})
+    with made.recorder.request("../outside"):
+        work()
+    assert len({uuid.UUID(each) for each in ids}) == 3
+    assert made.lines()[:3] == [f"Calls.Count:1.0{MODEL}../outside"] * 3

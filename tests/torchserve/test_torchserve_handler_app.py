@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import re
 import struct
 import sys
 import threading
 import time
+import uuid
 from collections import Counter
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -157,11 +159,8 @@ async def test_queue_time_is_the_wait_for_the_handler_and_the_queue_is_bounded(c
 async def test_a_full_batch_does_not_wait_and_is_logged_once():
     handler = Stateful()
     async with running(handler, mode="log", batch_size=3, max_batch_delay_ms=10**6) as http:
-        ids = ["a", "b", "a"]
-        await asyncio.gather(*(http.post(URL, headers={"x-request-id": each}) for each in ids))
-    [called_with] = handler.calls
-    assert len(set(called_with)) == 3  # Handlers key their state by id.
-    assert {"a", "b"} < set(called_with)
+        await asyncio.gather(*(http.post(URL) for _ in range(3)))
+    assert [len(ids) for ids in handler.calls] == [3]
 
     def names(log):
         lines = Path(f"logs/{log}_metrics.log").read_text().splitlines()
@@ -171,6 +170,28 @@ async def test_a_full_batch_does_not_wait_and_is_logged_once():
     assert names("model") == dict.fromkeys(once, 1)
     expected = {"WorkerLoadTime": 1, "WorkerThreadTime": 2, "QueueTime": 3, "Requests2XX": 3}
     assert names("ts").items() >= expected.items()
+
+
+async def test_a_handler_never_gets_a_clients_id_and_logs_keep_it():
+    def work(row, context, idx):
+        own = context.get_request_id(idx)
+        context.metrics.add_counter("ByPosition", 1, idx)
+        context.metrics.add_metric_to_cache(f"ById{idx}", "count").add_or_update(1, [], own)
+        return [own, context.get_request_header(idx, "x-request-id")]
+
+    sent = [{"x-request-id": each} for each in ("../outside", "same", "same")] + [{}]
+    async with running(for_each(work), mode="log", batch_size=4, max_batch_delay_ms=10**6) as http:
+        replies = await asyncio.gather(*(http.post(URL, headers=each) for each in sent))
+    in_handler, in_header = zip(*(reply.json() for reply in replies), strict=True)
+    assert len({uuid.UUID(each) for each in in_handler}) == 4
+    ids = ("../outside", "same", "same", in_handler[3])
+    assert tuple(reply.headers["x-request-id"] for reply in replies) == in_header == ids
+    links = [reply.headers.get("x-handler-request-id") for reply in replies]
+    assert links == [*in_handler[:3], None]
+    log = Path("logs/model_metrics.log").read_text()
+    for name in ("ByPosition", "ById", "PredictionTime", "HandlerTime"):
+        logged = ",".join(re.findall(rf" {name}.*requestID:(.*),timestamp", log))
+        assert sorted(logged.split(",")) == sorted(ids)
 
 
 def multipart(*parts, end=b"--b--\r\n"):

@@ -84,6 +84,7 @@ class HttpExchange:
         state["request_id"] = request_id
 
         self.request = scope[SCOPE_KEY] = request = Request(pipeline, request_id, path.method, self)
+        request.has_new_id = self._id_header[1] != given
         request.inference = path.inference
         self._has_new_model = False  # The path names a model that is not trusted yet.
         if path.model in pipeline.labeler.trusted_models:

@@ -61,6 +61,7 @@ class request:
             return self._id or ids.new_uuid()
         self._request = started = Request(pipeline, self._id or pipeline.new_id())
         started.model, started.inference = self._model, True
+        started.has_new_id = self._id is None
         self._token = set_current(started)
         return started.request_id
 

@@ -48,7 +48,7 @@ class Request(StepOwner):
         *("carrier", "method", "status", "inference", "finished", "finished_at", "failed"),
         *("model", "client_model", "label_values", "body_read_at", "stream", "waits"),
         *("pending_steps", "max_pending_steps", "unlisted_steps", "before_export", "_paused_runs"),
-        *("profile", "values", "request_bytes", "reply_bytes"),
+        *("profile", "values", "request_bytes", "reply_bytes", "has_new_id"),
     )
 
     request_id: str
@@ -72,6 +72,7 @@ class Request(StepOwner):
         self.status: int | None = None
         self.inference = False  # A step or a wait also makes it an inference request.
         self.failed = False
+        self.has_new_id = False  # True if we made its id, which is then no client's text.
         self.model: Model | None = None  # Named by the app, so it is trusted.
         self.client_model: Model | None = None  # Named in the URL or the body.
         self.label_values: Values = pipeline.labeler.no_values

@@ -79,6 +79,7 @@ class Call:
             given = next((text for key, text in self._metadata if key == self._server.id_key), "")
             request_id = ids.valid_or_none(given) or pipeline.new_id()
             self._request = Request(pipeline, request_id, GRPC_METHOD, self)
+            self._request.has_new_id = request_id != given
             self._request.client_model = self._model
             waited = self._request.started_at - self._arrived_at
             self._request.started_at = self._arrived_at

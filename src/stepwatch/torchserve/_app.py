@@ -20,6 +20,7 @@ from .. import instrument, set_model
 from ._bodies import FORM_TYPES, Field, error_reply, json_reply, media_type, parse_form
 from ._context import Context
 from ._exporter import TorchServeExporter
+from ._ids import logged_id
 from ._inputs import require
 from ._serving_options import ServingOptions, resolve_serving_options
 from ._worker import Job, Worker
@@ -154,6 +155,8 @@ class _InferenceApi:
             message = f'The queue of model "{name}" is full, at {self._options.job_queue_size}.'
             return error_reply(503, "ServiceUnavailableException", message)
         first, more = await job.replies.get()
+        if logged_id(job.id) != job.id:
+            first.headers["x-handler-request-id"] = job.id
         if not more:
             return first
         del first.headers["content-length"]

@@ -9,6 +9,7 @@ from .._capture.current import current_requests
 from .._capture.request import Request
 from .._core.ids import new_uuid
 from ._handler_metrics import MetricCache, Metrics
+from ._ids import current_handler_ids
 
 
 class _Headers(dict[str, Any]):
@@ -119,11 +120,13 @@ class Context:
 
     @property
     def request_ids(self) -> dict[int, str]:
-        """The requests' ids, by position. Outside any request, one id that is no request's."""
+        """The requests' ids, by position. They are never a client's text.
+
+        Outside any request, there is one throwaway id.
+        """
         if self._assigned_ids is not None:
             return self._assigned_ids
-        ids = [request.request_id for request in current_requests()]
-        return dict(enumerate(ids or [self._id_outside_requests]))
+        return dict(enumerate(current_handler_ids() or [self._id_outside_requests]))
 
     @request_ids.setter
     def request_ids(self, ids: dict[int, str] | None) -> None:

@@ -11,6 +11,7 @@ from .._core.schema import label_value
 from .._core.warnings import warn
 from .._store import Values
 from ._catalog import MAX_METRICS, Declaration
+from ._ids import logged_id
 from ._router import Update
 from ._types import (
     MetricsCacheKeyError,
@@ -91,6 +92,7 @@ class Metric:
         except Exception:  # A tensor of several numbers raises RuntimeError.
             number = nan
         texts = tuple(map(label_value, values))
+        ids = tuple(map(logged_id, ids))
         self._cache.emit(Update(time.time(), self._declaration, number, texts, ids))
 
 

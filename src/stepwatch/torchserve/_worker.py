@@ -7,7 +7,6 @@ import queue
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -16,12 +15,14 @@ from typing import Any
 
 from starlette.responses import Response
 
-from .. import batch, current_request_id, enqueue, instrument_handler, timed_step
+from .. import batch, enqueue, instrument_handler, timed_step
+from .._core.ids import new_uuid
 from .._core.warnings import warn
 from ._archive import import_handler
 from ._bodies import Field, decode, encode, error_reply, stream_chunks
 from ._context import Context, RequestProcessor
 from ._exporter import TorchServeExporter
+from ._ids import current_handler_ids, logged_id
 from ._serving_options import ServingOptions
 from ._types import PredictionException
 
@@ -33,6 +34,7 @@ class Job:
     """One request on its way through the worker. Making it starts the request's queue time.
 
     Attributes:
+        id: The request's id as the handler knows it.
         replies: What the worker sends back, each with whether more follows, as in a stream.
         failed: Whether the handler raised, so that the reply is an error of the server's.
     """
@@ -41,7 +43,7 @@ class Job:
         self.fields = fields
         types = {name: {"content-type": field.content_type} for name, field in fields.items()}
         self.processor = RequestProcessor({**types, **headers})
-        self.request_id = current_request_id()
+        [self.id] = current_handler_ids() or [new_uuid()]  # An excluded path has no request.
         self.ticket = enqueue()
         self.replies: asyncio.Queue[tuple[Response, bool]] = asyncio.Queue()
         self.failed = False
@@ -167,7 +169,7 @@ class Worker:
             with self._reporting_thread_time(), batch(job.ticket for job in jobs):
                 replies = self._predict(jobs)
         except BaseException as error:  # Even `sys.exit()` must not leave the queue unserved.
-            ids = ", ".join(self._context.request_ids.values())
+            ids = ", ".join(logged_id(job.id) for job in jobs)
             warn(f"The model {self._context.model_name!r} failed for the requests {ids}.", error)
             status, message = _status_and_message(error)
             for job in jobs:
@@ -187,14 +189,14 @@ class Worker:
             self._exporter.report_worker_thread_time(own_seconds)
 
     def _predict(self, jobs: list[Job]) -> list[Response]:
-        context, jobs_by_id = self._context, _by_unique_id(jobs)
+        context, jobs_by_id = self._context, {job.id: job for job in jobs}
 
         def send_chunks(message: bytes) -> None:
             for request_id, chunk in stream_chunks(message).items():
                 job = jobs_by_id[request_id]
                 job.send(job.reply(chunk), more=True)
 
-        context.request_ids = dict(enumerate(jobs_by_id))
+        context.request_ids = dict(enumerate(job.id for job in jobs))
         context.request_processor = [job.processor for job in jobs]
         context.cl_socket = SimpleNamespace(sendall=send_chunks)
         read = decode if self._options.decodes_input else lambda field: field.value
@@ -215,15 +217,6 @@ class Worker:
         except TypeError as error:
             raise PredictionException("Unsupported model output data type.", 503) from error
         return [job.reply(body) for job, body in zip(jobs, bodies, strict=True)]
-
-
-def _by_unique_id(jobs: list[Job]) -> dict[str, Job]:
-    """Handlers tell requests apart by id, and two clients may have sent the same one."""
-    by_id: dict[str, Job] = {}
-    for job in jobs:
-        own = job.request_id
-        by_id[own if own and own not in by_id else str(uuid.uuid4())] = job
-    return by_id
 
 
 def _gpu_id(config: dict[str, Any]) -> int | None:

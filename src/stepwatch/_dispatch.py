@@ -1,6 +1,5 @@
 """Decides what each ASGI call to an instrumented app is: a request, a scrape, or neither."""
 
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,11 +9,10 @@ from ._asgi.exchange import SCOPE_KEY, HttpExchange, WebSocketExchange
 from ._asgi.lifespan import Lifespan
 from ._asgi.options import AppOptions, resolve_app_options
 from ._asgi.paths import PathInfo, Paths
-from ._asgi.routes import serves
 from ._capture.context import reset_current, set_current
 from ._capture.unrecorded import unrecorded
 from ._core.pickling import PickledAsItsOptions
-from ._core.warnings import warn
+from ._metrics_route import MetricsRoute
 from ._options import EndpointOptions, refuse_unknown
 from ._recorder import RECORDER_DEFAULTS, Recorder
 
@@ -33,7 +31,6 @@ class Dispatcher(PickledAsItsOptions):
         refuse_unknown(function, keywords, [*RECORDER_DEFAULTS, *app_keywords, "recorder"])
         if not callable(app):
             raise TypeError(f"{function} takes an ASGI app, not {app!r}.")
-        self._app = app
         self._options = resolve_app_options(**{name: keywords[name] for name in app_keywords})
         given = {
             name: keywords[name]
@@ -42,11 +39,11 @@ class Dispatcher(PickledAsItsOptions):
         }
         if keywords["recorder"] is None:
             self.recorder = recorder = Recorder(**given)
-            self._endpoint = recorder._endpoint
+            served = recorder._endpoint
         else:
             self.recorder = recorder = keywords["recorder"]
             _check_shared_recorder(recorder, given)
-            self._endpoint = recorder._add_endpoint(EndpointOptions(**given))
+            served = recorder._add_endpoint(EndpointOptions(**given))
         # Other objects in a pickle may refer to the recorder, so it is pickled as itself.
         own = {**keywords, **(RECORDER_DEFAULTS if keywords["recorder"] is None else {})}
         own.update(recorder=recorder, exclude=self._options.exclude)
@@ -61,27 +58,32 @@ class Dispatcher(PickledAsItsOptions):
         endpoint = recorder._options.endpoint.given() | given
         default_path = "/metrics" if any(each._served for each in recorder._scraped) else None
         on_own_port = endpoint.get("metrics_address")
-        self._serve_metrics_at(None if on_own_port else endpoint.get("metrics_path", default_path))
-        self._may_hide_a_route = "metrics_path" not in endpoint
-        # A recorder of the app's own may be mounted at /metrics behind its authentication.
-        self._spare_metrics_path = None if keywords["recorder"] else "/stepwatch/metrics"
-        self._check_metrics_path()
+        self.metrics_route = MetricsRoute(
+            app,
+            served,
+            self._pipeline.faults,
+            None if on_own_port else endpoint.get("metrics_path", default_path),
+            is_default_path="metrics_path" not in endpoint,
+            automatic=self._automatic,
+            has_own_recorder=keywords["recorder"] is not None,
+        )
 
     def wrap(self, app: ASGIApp) -> ASGIApp:
         """Return an ASGI app that measures each request to `app`."""
         pipeline, options, paths = self._pipeline, self._options, self._paths
+        metrics_route = self.metrics_route
 
         async def instrumented(scope: Scope, receive: Receive, send: Send) -> None:
             unmeasured: ASGIApp | None = None
             try:
                 if exchange_class := _EXCHANGES.get(scope["type"]):
                     path = paths[scope.get("method", ""), scope["path"], scope.get("root_path")]
-                    if path.excluded or path.path in self._metrics_spellings or SCOPE_KEY in scope:
+                    if path.excluded or path.path in metrics_route.spellings or SCOPE_KEY in scope:
                         unmeasured = self._unmeasured_app(app, scope, path)
                     if unmeasured is None:
                         exchange = exchange_class(pipeline, options, path, scope, receive, send)
                 elif scope["type"] == "lifespan":
-                    unmeasured = Lifespan(app, pipeline, self._check_metrics_path)
+                    unmeasured = Lifespan(app, pipeline, metrics_route.check)
                 else:
                     unmeasured = app
             except Exception as error:
@@ -109,8 +111,9 @@ class Dispatcher(PickledAsItsOptions):
 
     def _unmeasured_app(self, app: ASGIApp, scope: Scope, path: PathInfo) -> ASGIApp | None:
         """Return who answers a call that is not ours to count, or None if it is after all."""
-        if path.path in self._metrics_spellings and self._is_scrape(scope, path.path):
-            return partial(_call_uncounted, self._endpoint)
+        route = self.metrics_route
+        if path.path in route.spellings and (scrape := route.scrape_app(scope, path.path)):
+            return partial(_call_uncounted, scrape)
         if outer_request := scope.get(SCOPE_KEY):
             # An instrumented app around this one counts the request, with this one's model.
             outer_request.model = self._pipeline.labeler.model or outer_request.model
@@ -119,51 +122,6 @@ class Dispatcher(PickledAsItsOptions):
         if path.excluded:
             return partial(_call_uncounted, app)
         return app if SCOPE_KEY in scope else None
-
-    def _serve_metrics_at(self, path: str | None) -> None:
-        bare = (path or "").rstrip("/")
-        self.metrics_path, self._metrics_spellings = path, {bare, bare + "/"} if path else set()
-
-    def _is_scrape(self, scope: Scope, path: str) -> bool:
-        if scope.get("method") not in ("GET", "HEAD"):
-            return False
-        try:
-            self._check_metrics_path(warn_if_unknown=not self._automatic)
-        except ValueError as error:
-            self._serve_metrics_at(None)
-            self._pipeline.faults.report("start_error", f"Metrics are not served. {error}")
-        self._may_hide_a_route = False
-        if path == self.metrics_path:
-            return True
-        return path in self._metrics_spellings and not serves(self._app, path, exactly=True)
-
-    def _check_metrics_path(self, *, warn_if_unknown: bool = False) -> None:
-        """Raise ValueError if our default path would hide one of the app's own.
-
-        An app can add routes until it has started, and may have no lifespan. So this is checked
-        when the app is wrapped, during its start-up, and at the first scrape.
-        """
-        if not (self._may_hide_a_route and self.metrics_path):
-            return
-        taken = None
-        with suppress(Exception):
-            taken = serves(self._app, self.metrics_path)
-        if taken is None and warn_if_unknown:
-            warn(
-                "The app's routes cannot be read. If it has its own /metrics, ours hides it. "
-                "Pass metrics_path to say which path is ours."
-            )
-        if taken and self._automatic:
-            self._serve_metrics_at(self._spare_metrics_path)
-            self._may_hide_a_route = False
-            if self.metrics_path:
-                warn(f"The app has its own /metrics, so Stepwatch's are at {self.metrics_path}.")
-        elif taken:
-            raise ValueError(
-                "The app has its own /metrics. Pass metrics_path='/metrics' to replace it, another "
-                "metrics_path or a metrics_address to keep both, or metrics_path=None to serve "
-                "none and mount recorder.metrics_app yourself."
-            )
 
 
 def _check_shared_recorder(recorder: object, given: dict[str, Any]) -> None:

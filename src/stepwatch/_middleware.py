@@ -69,7 +69,8 @@ def instrument(
         new_id: Returns a new request id. A UUID4 by default.
         metrics_path: Where the metrics are served: `/metrics` by default, or nowhere for None.
         metrics_address: Serve them at this `host:port` or `unix:/path`, and not on the app's port.
-        metrics_token: A bearer token that scrapes must send.
+        metrics_token: A bearer token that scrapes must send. Without one, `metrics_path` answers
+            only direct scrapes from a private network.
         recorder: One from `configure()`, which then takes `model_name` to `new_id` instead.
         request_id_header: The header that brings a request's id, and that returns it in the reply.
         request_start_header: The header in which your proxy says when it got a request, such as

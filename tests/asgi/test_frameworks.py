@@ -13,6 +13,7 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.routing import Mount
 
 from stepwatch import instrument
+from stepwatch._asgi.routes import declared_paths
 from support import ROOT, answer, call, eventually, uvicorn
 
 APPS = ROOT / "tests" / "framework_apps"
@@ -214,6 +215,8 @@ def quart_with(path):
 def test_the_apps_own_metrics_path_is_refused(make, wrap):
     instrument(wrap(make("/{page:str}")))
     instrument(wrap(make("/admin/metrics")))
+    paths = declared_paths(wrap(make("/admin/metrics")))
+    assert "/admin/metrics" in [path.rstrip("/") for path in paths]
     with pytest.raises(ValueError, match="its own /metrics"):
         instrument(wrap(make("/metrics")))
 

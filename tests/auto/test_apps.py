@@ -5,6 +5,8 @@ import sys
 import time
 
 import pytest
+from prometheus_client import REGISTRY, Counter
+from prometheus_client.mmap_dict import MmapedDict, mmap_key
 
 from stepwatch import get_recorder
 from support import Scrape, call, eventually, scrape, serve
@@ -235,9 +237,41 @@ async def test_the_apps_own_metrics_route_stays(auto, added_late):
     assert counts(Scrape((await call(app, "GET", "/stepwatch/metrics")).body)) == {"/score": 1}
 
 
-async def test_metrics_that_the_app_guards_are_not_served_beside_the_guard(auto):
-    app = auto(PLAIN + "import stepwatch\napp.mount('/metrics', stepwatch.configure().metrics_app)")
-    assert (await call(app, "GET", "/stepwatch/metrics")).status == 404
+@pytest.mark.parametrize("path", ["/metrics", "/admin/metrics"])
+async def test_a_recorder_that_the_app_guards_is_not_served_beside_the_guard(auto, path):
+    app = auto(PLAIN + f"import stepwatch\napp.mount({path!r}, stepwatch.configure().metrics_app)")
+    for ours in {"/metrics", "/stepwatch/metrics"} - {path}:
+        assert (await call(app, "GET", ours)).status == 404
+
+
+@pytest.fixture
+def revenue(tmp_path, monkeypatch):
+    """A counter in the global registry, and another in the files of its multiprocess mode."""
+    counter = Counter("revenue", "Private.")
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    file = MmapedDict(str(tmp_path / "counter_1.db"))
+    file.write_value(mmap_key("profit", "profit_total", [], [], "Private."), 1.0, 0.0)
+    file.close()
+    yield
+    REGISTRY.unregister(counter)
+
+
+@pytest.mark.parametrize("variables", [{}, {"METRICS_TOKEN": "t"}])
+async def test_the_spare_page_holds_our_metrics_only(auto, revenue, variables):
+    app = auto(PLAIN + "app.get('/metrics')(lambda: 'log in')", **variables)
+    reply = await call(app, "GET", "/stepwatch/metrics", headers={"authorization": "Bearer t"})
+    assert {name.partition("_")[0] for name, _, _ in Scrape(reply.body).samples} == {"stepwatch"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "shown"),
+    [({}, False), ({"METRICS_TOKEN": "t"}, True), ({"METRICS_PATH": "/metrics"}, True)],
+)
+async def test_the_apps_registry_is_shown_only_when_asked_for(auto, revenue, variables, shown):
+    app = auto(PLAIN, **variables)
+    page = (await call(app, "GET", "/metrics", headers={"authorization": "Bearer t"})).body
+    assert (b"revenue_total" in page, b"profit_total" in page) == (shown, shown)
+    assert b"process_start_time_seconds" in page
 
 
 @pytest.mark.server

@@ -129,6 +129,26 @@ def serves(app: Any, path: str, *, exactly: bool = False) -> bool | None:
     return False
 
 
+def declared_paths(app: Any, depth: int = 0) -> Iterator[str]:
+    """Yield the template of each route and mount of an app, as far as its routes can be read."""
+    if (router := _router(app)) is None or depth > _MAX_DEPTH:
+        return
+    if hasattr(router, "url_map"):
+        yield from (rule.rule for rule in router.url_map.iter_rules())
+    elif not hasattr(router, "routes"):
+        yield from _django_paths(sys.modules["django.urls"].get_resolver(), "/")
+    else:
+        for route in _routes(router):
+            yield (path := route.template.removesuffix("/{path}"))
+            yield from (path + inner for inner in declared_paths(route.inner, depth + 1))
+
+
+def _django_paths(resolver: Any, prefix: str) -> Iterator[str]:
+    for entry in resolver.url_patterns:
+        path = prefix + str(entry.pattern).removeprefix("^").removesuffix("$")
+        yield from _django_paths(entry, path) if hasattr(entry, "url_patterns") else [path]
+
+
 def _router(app: Any) -> Any:
     """Return the app, or the one inside its middleware, that has routes."""
     django = sys.modules.get("django.core.handlers.asgi")

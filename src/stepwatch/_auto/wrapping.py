@@ -46,7 +46,7 @@ def measured(app: Any, recorder: Recorder | None, options: dict[str, Any]) -> tu
     if recorder:  # It goes on getting the steps that run outside requests.
         set_default_pipeline(recorder._pipeline)
     wrapped = dispatcher.wrap(app)
-    where = options.get("metrics_address") or dispatcher.metrics_path
+    where = options.get("metrics_address") or dispatcher.metrics_route.path
     sentence = f"has request ids{f', and metrics at {where}' if where else ''}."
     return _around_mounts(app, wrapped, mounts) if mounts else wrapped, sentence
 

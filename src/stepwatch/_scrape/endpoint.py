@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from .._core.pipeline import Pipeline
 from . import page
 from .formats import choose_format, preferences
+from .page import Contents
 from .renderings import PIECE_BYTES, Renderings
 
 MAX_SCRAPES = 64
@@ -63,7 +64,14 @@ class Endpoint:
         self._on_scrape = on_scrape
         self._renderings = Renderings()
 
+    @property
+    def needs_token(self) -> bool:
+        return bool(self._token)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.answer(Contents.WITH_GLOBAL_REGISTRY, scope, receive, send)
+
+    async def answer(self, contents: Contents, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
         self._on_scrape(scope)
@@ -74,7 +82,9 @@ class Endpoint:
             if (limiter := _limiter.get(None)) is None:
                 _limiter.set(limiter := anyio.CapacityLimiter(MAX_SCRAPES))
             query = scope.get("query_string", b"").decode("latin-1")
-            reply = await anyio.to_thread.run_sync(self.scrape, query, header, limiter=limiter)
+            reply = await anyio.to_thread.run_sync(
+                self.scrape, query, header, contents, limiter=limiter
+            )
         await _send_reply(reply, scope, receive, send)
 
     def refusal(self, method: str, header: Callable[[str], str | None]) -> Reply | None:
@@ -88,7 +98,12 @@ class Endpoint:
             return text_reply(405, "Use GET.", allow="GET, HEAD")
         return None
 
-    def scrape(self, query: str, header: Callable[[str], str | None]) -> Reply:
+    def scrape(
+        self,
+        query: str,
+        header: Callable[[str], str | None],
+        contents: Contents = Contents.WITH_GLOBAL_REGISTRY,
+    ) -> Reply:
         """Render. It reads files, so it never runs on an event loop."""
         if not self._pipeline.started:
             self._pipeline.start()
@@ -98,7 +113,8 @@ class Endpoint:
             names = frozenset(parse_qs(query).get("name[]", ()))
             chosen = choose_format(header("accept"), openmetrics=openmetrics, protobuf=protobuf)
             rendering = self._renderings.get(
-                (chosen, names), lambda: page.render(self._exporters, chosen, names)
+                (chosen, names, contents),
+                lambda: page.render(self._exporters, chosen, names, contents),
             )
         except Exception as error:
             self._pipeline.faults.report("scrape_error", "A scrape failed.", error)

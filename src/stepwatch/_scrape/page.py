@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from copy import copy
+from enum import Enum, auto
 
 from prometheus_client import REGISTRY
 from prometheus_client.core import Metric, Sample
@@ -19,6 +20,14 @@ from .formats import Format
 
 # A quoted name is not matched, and need not be: it is printed as it was given.
 _PRINTED_NAME = re.compile(r"^(?:# TYPE )?([\w:]+)", re.MULTILINE)
+
+
+class Contents(Enum):
+    """How much of prometheus-client's global registry a page shows beside our own metrics."""
+
+    OURS_ONLY = auto()
+    WITH_PROCESS_METRICS = auto()
+    WITH_GLOBAL_REGISTRY = auto()
 
 
 class ScrapedExporter(BuiltInExporter):
@@ -51,9 +60,13 @@ class ScrapedExporter(BuiltInExporter):
         """Return what it shows of the server's numbers."""
         raise NotImplementedError
 
+    def _process_families(self, totals: Totals) -> Iterable[Family]:
+        """Return the whole server's values of the global registry's process metrics."""
+        return ()
+
 
 def our_families(
-    exporters: Sequence[ScrapedExporter], *, exponential: bool = False
+    exporters: Sequence[ScrapedExporter], contents: Contents, *, exponential: bool = False
 ) -> dict[str, Family]:
     """Return the exporters' families by name, from one reading of the store."""
     families: dict[str, Family] = {}
@@ -65,7 +78,8 @@ def our_families(
     totals = metrics.store.read(pages=exponential)
     taken: set[str] = set()
     for exporter in exporters:
-        for family in exporter._families(totals):
+        process = () if contents is Contents.OURS_ONLY else exporter._process_families(totals)
+        for family in (*exporter._families(totals), *process):
             if family.name in families:
                 if family.replaces_others:
                     families[family.name] = family
@@ -78,15 +92,15 @@ def our_families(
 
 
 def render(
-    exporters: Sequence[ScrapedExporter], format: Format, names: Collection[str] = ()
+    exporters: Sequence[ScrapedExporter], format: Format, names: Collection[str], contents: Contents
 ) -> bytes:
     """Return a scrape. With `names`, only the samples that have one of them."""
-    ours = our_families(exporters, exponential=format.has_exponential_buckets)
+    ours = our_families(exporters, contents, exponential=format.has_exponential_buckets)
     faults = exporters[0]._metrics.faults if exporters and exporters[0]._metrics else None
     taken = {name for family in ours.values() for name in family.names()}
     app_additions: dict[str, Metric] = {}
     app_families = []
-    for metric, printed_names in _app_metrics(exporters, format, faults):
+    for metric, printed_names in _app_metrics(exporters, format, contents, faults):
         name = metric.name + "_total" * (metric.type == "counter")
         if (created := _created_name(metric)) in taken:  # That sample goes, and not the metric.
             metric.samples = [sample for sample in metric.samples if sample.name != created]
@@ -139,10 +153,12 @@ def _report_clash(faults: Faults, name: str) -> None:
 
 
 def _app_metrics(
-    exporters: Sequence[ScrapedExporter], format: Format, faults: Faults | None
+    exporters: Sequence[ScrapedExporter], format: Format, contents: Contents, faults: Faults | None
 ) -> Iterable[tuple[Metric, set[str]]]:
     """Return what the app keeps in prometheus-client's registries, with the names each prints."""
     collectors = [exporter._registry for exporter in exporters if exporter._registry is not None]
+    if contents is not Contents.WITH_GLOBAL_REGISTRY:
+        collectors = [each for each in collectors if each is not REGISTRY]
     directory = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
     if REGISTRY in collectors and directory and os.path.isdir(directory):
         # In that mode the global registry shows this process alone, and the files show them all.

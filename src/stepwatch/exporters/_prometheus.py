@@ -75,12 +75,13 @@ class PrometheusExporter(page.ScrapedExporter):
     def render(self, names: Iterable[str] = (), *, openmetrics: bool = False) -> bytes:
         """Return a scrape, the app's own metrics included. `names` keeps only those samples."""
         wanted = {names} if isinstance(names, str) else set(names)
-        return page.render([self], choose_format(OPENMETRICS, openmetrics=openmetrics), wanted)
+        format = choose_format(OPENMETRICS, openmetrics=openmetrics)
+        return page.render([self], format, wanted, page.Contents.WITH_GLOBAL_REGISTRY)
 
     def collect(self) -> Iterable[Metric]:
         """Return our families, without the app's, so that this can be registered beside them."""
-        families = page.our_families([self])
-        return [families[name].metric() for name in families if name not in _process.NAMES]
+        families = page.our_families([self], page.Contents.OURS_ONLY)
+        return [family.metric() for family in families.values()]
 
     def close(self) -> None:
         """Store this process's last CPU time and counts of garbage collections."""
@@ -209,8 +210,9 @@ class PrometheusExporter(page.ScrapedExporter):
                 for values in _zeros.declared_models(metrics):
                     _zeros.add_zero(family, self._legacy.spec.labels, values)
                 yield family
-        if self._process:
-            yield from self._process.families(totals)
+
+    def _process_families(self, totals: Totals) -> Iterable[Family]:
+        return self._process.families(totals) if self._process else ()
 
     def _kserve_families(self, totals: Totals) -> Iterable[Family]:
         """Return KServe's histograms, by adding up our steps' buckets between its bounds."""

@@ -11,14 +11,21 @@ import uuid
 from collections import Counter
 from contextlib import asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from stepwatch import configure, get_recorder
 from stepwatch.exporters import PrometheusExporter
-from stepwatch.torchserve import PredictionException, TorchServeExporter, handler_app
-from support import Reply, Scrape, call
+from stepwatch.torchserve import (
+    PredictionException,
+    TorchServeExporter,
+    _jobs,
+    _worker,
+    handler_app,
+)
+from support import Reply, Scrape, call, http_scope
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"], ids=[""])]
 
@@ -108,11 +115,11 @@ async def start_one_and_hold_it(http, handler):
     return first
 
 
-async def queue_up(http, count):
+async def queue_up(http, count, already=0):
     tasks = [asyncio.create_task(http.post(URL, content=str(n))) for n in range(count)]
 
     async def all_wait():
-        return (await scrape(http)).total("stepwatch_requests_waiting") == count
+        return (await scrape(http)).total("stepwatch_requests_waiting") == already + count
 
     await until(all_wait)
     return tasks
@@ -307,15 +314,20 @@ async def test_a_failure_has_torchserves_status_and_serving_goes_on(
     assert "failed for the requests abc" in caplog.text
 
 
+def send_chunk(context, text):
+    """Write what `send_intermediate_predict_response` writes for one chunk."""
+
+    def string(text):
+        return struct.pack("!i", len(text)) + text.encode()
+
+    status, end = struct.pack("!i", 200) + string(""), struct.pack("!i", -1)
+    entry = string(context.get_request_id()) + string("") + status + bytes(4) + string(text)
+    context.cl_socket.sendall(status + entry + end)
+
+
 async def test_a_stream_that_fails_breaks_the_connection():
     def work(row, context, idx):
-        def string(text):
-            return struct.pack("!i", len(text)) + text.encode()
-
-        # What `send_intermediate_predict_response` writes for one chunk.
-        status, end = struct.pack("!i", 200) + string(""), struct.pack("!i", -1)
-        entry = string(context.get_request_id()) + string("") + status + bytes(4) + string("one")
-        context.cl_socket.sendall(status + entry + end)
+        send_chunk(context, "one")
         raise KeyError
 
     reply = Reply()
@@ -419,7 +431,7 @@ async def test_an_option_wins_over_the_yaml_and_that_over_the_properties(
         ("", "batchSize: [", {}, "c.yaml is not valid YAML"),
         ("", "batchSize: 1.5", {}, "batchSize in the model's YAML is 1.5"),
         ("", "continuousBatching: true", {}, "sets continuousBatching"),
-        ("service_envelope=kserve", "", {}, "sets service_envelope"),
+        ("service_envelope=kserve", "", {}, "line 2: service_envelope is set"),
         ("models=[]", "", {}, "models must be JSON"),
         ("job_queue_size=many", "", {}, "job_queue_size is 'many'"),
     ],
@@ -428,6 +440,185 @@ async def test_what_cannot_be_followed_is_refused_at_once(properties, yaml, opti
     Path("config.properties").write_text(f"enable_envvars_config=true\n{properties}")
     with pytest.raises(ValueError, match=message):
         handler_app(None, "m", **{"model_dir": archive(yaml=yaml), **options})
+
+
+TOKENS = "asks for token authorization.*then set disable_token_authorization=true"
+FALSE_IN_VARIABLE = {"TS_DISABLE_TOKEN_AUTHORIZATION": "false"}
+
+
+@pytest.mark.parametrize("own_exporter", [False, True])
+@pytest.mark.parametrize(
+    ("properties", "variables", "message"),
+    [
+        ("disable_token_authorization=false", {}, f"line 1: disable_token_authorization {TOKENS}"),
+        ("\ufeffDisable_Token_Authorization = FALSE \r\n", {}, TOKENS),
+        ("disable_token_authorization=yes", {}, TOKENS),
+        ("disable_token_authorization=$$OFF$$", {"OFF": "false"}, TOKENS),
+        ("token_expiration_min=60", {}, f"token_expiration_min {TOKENS}"),
+        (None, FALSE_IN_VARIABLE, f"TS_DISABLE_TOKEN_AUTHORIZATION {TOKENS}"),
+        ("", FALSE_IN_VARIABLE, TOKENS),
+        ("enable_envvars_config=true\ndisable_token_authorization=true", FALSE_IN_VARIABLE, TOKENS),
+        ("inference_address=https://0.0.0.0:$$NOT_SET$$", {}, "is https.*--ssl-certfile"),
+        ("inference_address=$$ADDRESS$$", {"ADDRESS": "HTTPS://0.0.0.0:8443"}, "is https"),
+        ("blacklist_env_vars=*KEY*", {}, "line 1: blacklist_env_vars is .*Write a regular"),
+    ],
+)
+async def test_a_protection_that_cannot_be_given_is_refused(
+    properties, variables, message, own_exporter, monkeypatch
+):
+    if properties is not None:
+        Path("config.properties").write_bytes(properties.encode())
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        handler_app(Stateful, "m", exporter=TorchServeExporter() if own_exporter else None)
+
+
+@pytest.mark.parametrize(
+    ("properties", "warnings"),
+    [
+        ("disable_token_authorization=true\ntoken_expiration_min=60", []),
+        ("inference_address=http://0.0.0.0:$$NOT_SET$$", ["leaves token authorization on"]),
+        ("disable_token_authorisation=false", ["Did you mean", "leaves token authorization on"]),
+    ],
+)
+async def test_a_file_that_is_silent_on_tokens_gets_a_warning(properties, warnings, caplog):
+    Path("config.properties").write_text(f"enable_envvars_config=true\n{properties}")
+    handler_app(Stateful, "m")
+    assert all(part in line for part, line in zip(warnings, caplog.messages, strict=True))
+
+
+async def test_blacklisted_variables_are_gone_before_the_handler_is_imported(monkeypatch):
+    for name in ("MY_SECRET", "MY_SECRET_COUNT", "MY_KEY"):
+        monkeypatch.setenv(name, "1")
+    Path("config.properties").write_text(
+        "enable_envvars_config=true\nblacklist_env_vars=.*SECRET|MY_KEY"
+    )
+    source = (
+        "import os\nseen = [name for name in os.environ if name.startswith('MY_')]\n"
+        "def handle(data, context): return [seen]"
+    )
+    async with running(None, mode=None, model_dir=archive(source=source)) as http:
+        assert (await http.post(URL)).json() == ["MY_SECRET_COUNT"]
+
+
+@pytest.mark.parametrize(("line", "limited"), [("", True), ("limit_max_image_pixels=false", False)])
+async def test_the_handler_is_told_whether_to_limit_pixels(line, limited):
+    Path("config.properties").write_text(f"enable_envvars_config=true\n{line}")
+    async with running(None, mode=None, model_dir=archive(source=DESCRIBES_ITS_CONTEXT)) as http:
+        assert (await http.post(URL)).json()[0]["limit_max_image_pixels"] is limited
+
+
+async def test_max_response_size_is_honoured(monkeypatch):
+    monkeypatch.setenv("TS_MAX_RESPONSE_SIZE", "3")
+    async with running(Stateful) as http:
+        fits, too_large = [await http.post(URL, content=text) for text in ("abc", "abcd")]
+    assert (fits.text, too_large.status_code) == ("abc", 500)
+    assert "max_response_size" in too_large.json()["message"]
+
+
+async def test_with_job_tickets_a_request_never_waits():
+    handler = Stateful()
+    async with running(handler, model_dir=archive(yaml="useJobTicket: true")) as http:
+        first = await start_one_and_hold_it(http, handler)
+        refused = await http.post(URL)
+        handler.gate.set()
+        replies = [await first, refused, await http.post(URL)]
+    assert [reply.status_code for reply in replies] == [200, 503, 200]
+
+
+@pytest.fixture
+def handler_clock(monkeypatch, clock):
+    """The clock that the timeouts follow."""
+    for module in (_jobs, _worker):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=clock, perf_counter=clock))
+    return clock
+
+
+async def test_a_request_that_waited_past_the_clients_timeout_is_not_run(handler_clock):
+    handler, exporters = Stateful(handler_clock), [PrometheusExporter(registry=None)]
+    folder = archive(yaml="clientTimeoutInMills: 1500")
+    async with running(handler, model_dir=folder, exporters=exporters) as http:
+        tasks = [await start_one_and_hold_it(http, handler), *await queue_up(http, 2)]
+        handler.gate.set()
+        replies = await asyncio.gather(*tasks)  # They have waited for 0, 1 and 2 seconds.
+    assert [reply.status_code for reply in replies] == [200, 200, 503]
+    assert len(handler.calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("properties", "yaml", "options", "seconds"),
+    [
+        ("", "", {}, 120),
+        ("default_response_timeout=50", "", {}, 50),
+        ('default_response_timeout=50\nmodels={"m": {"2.0": {"responseTimeout": 60}}}', "", {}, 60),
+        ('models={"m": {"2.0": {"responseTimeout": 60}}}', "responseTimeout: 70", {}, 70),
+        ("", "responseTimeout: 70", {"response_timeout_seconds": 80}, 80),
+    ],
+)
+async def test_it_is_unhealthy_from_the_timeout_until_the_call_returns(
+    properties, yaml, options, seconds, handler_clock
+):
+    Path("config.properties").write_text(f"enable_envvars_config=true\n{properties}")
+    handler = Stateful()
+    async with running(handler, mode=None, model_dir=archive(yaml=yaml), **options) as http:
+        held = await start_one_and_hold_it(http, handler)
+        handler_clock.advance(seconds - 1)
+        assert (await http.get("/ping")).status_code == 200
+        handler_clock.advance(1)
+        assert (await http.get("/ping")).json() == {"status": "Unhealthy"}
+        assert (await http.post(URL)).json()["message"] == "The handler is not responding."
+        handler.gate.set()
+        await held
+        assert (await http.get("/ping")).status_code == 200
+        assert (await http.post(URL, content="again")).text == "again"
+    assert len(handler.calls) == 2
+
+
+async def test_each_chunk_of_a_stream_restarts_the_timeout(handler_clock):
+    sent, gate = threading.Event(), threading.Event()
+
+    def work(row, context, idx):
+        handler_clock.advance(100)
+        send_chunk(context, "one")
+        handler_clock.advance(100)
+        sent.set()
+        assert gate.wait(30)
+        return "two"
+
+    async with running(for_each(work)) as http:
+        stream = asyncio.create_task(http.post(URL))
+        assert await asyncio.to_thread(sent.wait, 30)
+        ping = await http.get("/ping")
+        gate.set()
+        assert (ping.status_code, (await stream).text) == (200, "onetwo")
+
+
+async def test_a_request_whose_client_has_left_is_not_run_and_frees_its_place(seen):
+    handler, left = Stateful(), asyncio.Event()
+    messages = [{"type": "http.request", "body": b"left"}]
+
+    async def receive():
+        if messages:
+            return messages.pop()
+        await left.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        pass
+
+    exporters = [PrometheusExporter(registry=None), seen]
+    async with running(handler, job_queue_size=1, exporters=exporters) as http:
+        first = await start_one_and_hold_it(http, handler)
+        leaving = asyncio.create_task(http.app(http_scope("POST", URL), receive, send))
+        await queue_up(http, 0, already=1)
+        left.set()
+        await leaving
+        [last] = await queue_up(http, 1)
+        handler.gate.set()
+        assert [reply.text for reply in await asyncio.gather(first, last)] == ["first", "0"]
+    assert len(handler.calls) == 2
+    assert [record.outcome for record in seen.requests] == ["cancelled", "ok", "ok"]
 
 
 async def test_a_misspelled_key_in_the_yaml_gets_a_warning(caplog):

@@ -1,6 +1,6 @@
 """`handler_app`: TorchServe's inference API for one handler, as an instrumented Starlette app.
 
-With `_worker.py`, it is meant to be read as a model for a server of your own. It measures only
+With `_jobs.py` and `_worker.py`, it is an example for a server of your own. It measures only
 through public names: `instrument`, `set_model`, `enqueue`, `batch` and `instrument_handler`.
 """
 
@@ -22,8 +22,9 @@ from ._context import Context
 from ._exporter import TorchServeExporter
 from ._ids import logged_id
 from ._inputs import require
+from ._jobs import Job
 from ._serving_options import ServingOptions, resolve_serving_options
-from ._worker import Job, Worker
+from ._worker import Worker
 
 
 def handler_app(
@@ -36,6 +37,8 @@ def handler_app(
     max_batch_delay_ms: int | None = None,
     job_queue_size: int | None = None,
     max_request_bytes: int | None = None,
+    response_timeout_seconds: int | None = None,
+    startup_timeout_seconds: int | None = None,
     **options: Any,
 ) -> Starlette:
     """Return an instrumented ASGI app that serves one TorchServe handler, on asyncio.
@@ -55,6 +58,9 @@ def handler_app(
         max_batch_delay_ms: How long a batch waits to fill. 100 by default.
         job_queue_size: The most requests that wait. Further ones get a 503. 100 by default.
         max_request_bytes: A larger body gets a 413. 6,553,500 by default.
+        response_timeout_seconds: How long a batch may go without a result or a chunk. Its
+            requests then get a 500, and `/ping` says Unhealthy until it returns. 120 by default.
+        startup_timeout_seconds: How long the handler may take to load. 120 by default.
         **options: Those of `instrument`. Any `exporters` are added to `exporter`.
     """
     require("python_multipart")
@@ -68,11 +74,13 @@ def handler_app(
         )
     serving = resolve_serving_options(
         context,
-        exporter._serving_properties(),
+        exporter._settings,
         batch_size=batch_size,
         max_batch_delay_ms=max_batch_delay_ms,
         job_queue_size=job_queue_size,
         max_request_bytes=max_request_bytes,
+        response_timeout_seconds=response_timeout_seconds,
+        startup_timeout_seconds=startup_timeout_seconds,
     )
     context.system_properties["batch_size"] = serving.batch_size
     if model_dir is not None:
@@ -117,14 +125,14 @@ class _InferenceApi:
     async def lifespan(self, app: Starlette) -> AsyncIterator[None]:
         self._worker.start()
         try:
-            await asyncio.wrap_future(self._worker.loaded)
+            await self._worker.wait_until_loaded()
             yield
         finally:
             await self._worker.stop()
 
     async def ping(self, request: Request) -> Response:
         self._worker.start()
-        if self._worker.loaded.done() and not self._worker.loaded.exception():
+        if self._worker.is_healthy():
             return json_reply(200, status="Healthy")
         return json_reply(500, status="Unhealthy")
 
@@ -144,23 +152,36 @@ class _InferenceApi:
         try:
             fields = await self._read_fields(request)
         except ClientDisconnect:
-            return Response(status_code=400)  # Nobody reads this, and it counts as cancelled.
+            return _reply_to_nobody()
         except ValueError as error:
             return error_reply(400, "BadRequestException", f"The form cannot be read. {error}")
         if fields is None:
             return Response(status_code=413)
 
         job = Job(fields, {**dict(request.headers.items()), "explain": str(explain)})
-        if not self._worker.submit(job):
-            message = f'The queue of model "{name}" is full, at {self._options.job_queue_size}.'
-            return error_reply(503, "ServiceUnavailableException", message)
-        first, more = await job.replies.get()
+        self._worker.submit(job)
+        watching = asyncio.create_task(_end_on_disconnect(request, job))
+        try:
+            first, more = await self._worker.next_reply(job)
+        finally:
+            watching.cancel()
+            self._worker.withdraw(job)  # It still waits if the client or the server gave up.
         if logged_id(job.id) != job.id:
             first.headers["x-handler-request-id"] = job.id
         if not more:
             return first
         del first.headers["content-length"]
-        return StreamingResponse(_stream(first, job), first.status_code, first.headers)
+        return StreamingResponse(self._stream(first, job), first.status_code, first.headers)
+
+    async def _stream(self, first: Response, job: Job) -> AsyncIterator[bytes]:
+        """Yield the chunks that a handler sends while it runs, and then its result."""
+        chunk, more = first, True
+        while more:
+            yield bytes(chunk.body)
+            chunk, more = await self._worker.next_reply(job)
+        if job.failed:  # The status has been sent, so only a broken connection can tell the client.
+            raise RuntimeError("The handler failed in the middle of a stream.")
+        yield bytes(chunk.body)
 
     async def _read_fields(self, request: Request) -> dict[str, Field] | None:
         """Return a form's fields, or any other body as the field `body`. None if it is too big."""
@@ -175,15 +196,16 @@ class _InferenceApi:
         return {"body": Field(media_type(content_type), body)}
 
 
-async def _stream(first: Response, job: Job) -> AsyncIterator[bytes]:
-    """Yield the chunks that a handler sends while it runs, and then its result."""
-    chunk, more = first, True
-    while more:
-        yield bytes(chunk.body)
-        chunk, more = await job.replies.get()
-    if job.failed:  # The status has been sent, so only a broken connection can tell the client.
-        raise RuntimeError("The handler failed in the middle of a stream.")
-    yield bytes(chunk.body)
+async def _end_on_disconnect(request: Request, job: Job) -> None:
+    """End the wait for a job's reply when its client leaves. The body has already been read."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    job.send(_reply_to_nobody())
+
+
+def _reply_to_nobody() -> Response:
+    """Return a reply for a client that has left. The request is recorded as cancelled."""
+    return Response(status_code=499)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -25,7 +25,7 @@ from ._handler_metrics import MetricCache
 from ._inputs import require
 from ._logs import check_directory
 from ._router import Router, Update
-from ._settings import SERVING_KEYS, Settings, find_properties
+from ._settings import Settings, find_properties
 from ._system import Sampler
 from ._yaml import load_catalog
 
@@ -124,6 +124,8 @@ class TorchServeExporter(ScrapedExporter):
         if not isinstance(model_name, str) or not model_name:
             raise ValueError(f"model_name must be a non-empty string, not {model_name!r}.")
         context = Context(model_name, self._cache)
+        limits_pixels = self._settings.flag("limit_max_image_pixels", True)
+        context.system_properties["limit_max_image_pixels"] = limits_pixels
         if folder := _path("model_dir", model_dir):
             context.system_properties["model_dir"] = os.path.abspath(folder)
             context.manifest = read_manifest(Path(folder))
@@ -133,10 +135,6 @@ class TorchServeExporter(ScrapedExporter):
         if self._metrics:
             self._metrics.labeler.trust(model)
         return context
-
-    def _serving_properties(self) -> dict[str, str]:
-        """Return, for `handler_app`, what config.properties or the variables say about serving."""
-        return {key: text for key in SERVING_KEYS if (text := self._settings.text(key))}
 
     def report_worker_load_time(self, worker_name: str, seconds: float) -> None:
         """Emit `WorkerLoadTime`: how long a worker took to import and initialize its handler."""

@@ -28,22 +28,36 @@ _METRICS_KEYS = (
     *("metric_time_interval", "system_metrics_cmd", "enable_envvars_config"),
 )
 _TLS_KEYS = ("certificate_file", "private_key_file")
-_SERVING_VARIABLES = (
-    "job_queue_size",
+_PROTECTING_KEYS = (
+    "disable_token_authorization",
+    "blacklist_env_vars",
+    "limit_max_image_pixels",
+    "default_response_timeout",
+    "default_startup_timeout",
     "max_request_size",
-    "decode_input_request",
-    "service_envelope",
+    "max_response_size",
 )
-SERVING_KEYS = (*_SERVING_VARIABLES, "models", "model_snapshot")
+_SERVING_KEYS = ("inference_address", "job_queue_size", "decode_input_request", "service_envelope")
 # The keys that a variable can set. Its name is the key's, in capitals, after `TS_`.
-_OVERRIDABLE = (*_METRICS_VARIABLES, *_TLS_KEYS, *_SERVING_VARIABLES)
-_KEYS = (*_METRICS_KEYS, *_TLS_KEYS, *SERVING_KEYS)
+_OVERRIDABLE = (*_METRICS_VARIABLES, *_TLS_KEYS, *_PROTECTING_KEYS, *_SERVING_KEYS)
+_KEYS = (*_OVERRIDABLE, *_METRICS_KEYS, "token_expiration_min", "models", "model_snapshot")
+_SPELL_CHECKED = (*_METRICS_KEYS, *_PROTECTING_KEYS)
 
 
 @dataclass(frozen=True)
 class _Value:
     text: str
-    origin: str  # for messages: an option, a variable, or a file's line and key
+    origin: str  # For messages: an option, a variable, or a file's line and key.
+
+    def expanded(self) -> "_Value":
+        """Replace each `$$NAME$$` by that variable."""
+
+        def variable(found: re.Match[str]) -> str:
+            if found[1] not in os.environ:
+                raise ValueError(f"{self.origin} uses the variable {found[1]!r}. Set it.")
+            return os.environ[found[1]]
+
+        return _Value(re.sub(r"\$\$([^$]+)\$\$", variable, self.text).strip(), self.origin)
 
 
 class Settings:
@@ -51,6 +65,7 @@ class Settings:
 
     def __init__(self, path: Path | None = None, **options: str | None) -> None:
         """`options` are given by key, and win over the variables and the file."""
+        self.path = path
         self._values = _read(path) if path else {}
         variables_apply = path is None or self.flag("enable_envvars_config", False)
         for key in _OVERRIDABLE:
@@ -63,7 +78,8 @@ class Settings:
             elif text:
                 _log.warning(
                     "%s is ignored, because %s does not set enable_envvars_config=true.",
-                    *(variable, path),
+                    variable,
+                    path,
                 )
         if old := self._values.get("metrics_format"):
             _log.warning(
@@ -75,15 +91,13 @@ class Settings:
             _log.warning("%s is not run. The system metrics come from psutil.", command.origin)
 
     def _get(self, key: str) -> _Value | None:
-        if (value := self._values.get(key)) is None:
-            return None
+        value = self._values.get(key)
+        return value.expanded() if value else None
 
-        def variable(found: re.Match[str]) -> str:
-            if found[1] not in os.environ:
-                raise ValueError(f"{value.origin} uses the variable {found[1]!r}. Set it.")
-            return os.environ[found[1]]
-
-        return _Value(re.sub(r"\$\$([^$]+)\$\$", variable, value.text).strip(), value.origin)
+    def origin(self, key: str) -> str | None:
+        """Return where a key was set, for a message, or None if it is not set."""
+        value = self._values.get(key)
+        return value.origin if value else None
 
     def text(self, key: str) -> str | None:
         """Return a key's value, or None if it is not set."""
@@ -99,6 +113,25 @@ class Settings:
                 "%s is %r, which counts as false. Write true or false.", value.origin, value.text
             )
         return value.text.lower() == "true"
+
+    def pattern(self, key: str) -> re.Pattern[str] | None:
+        """Return a key's value as a regular expression, or None if it is not set."""
+        if (value := self._get(key)) is None:
+            return None
+        try:
+            return re.compile(value.text)
+        except re.error as error:
+            raise ValueError(
+                f"{value.origin} is {value.text!r}: {error}. Write a regular expression in "
+                "Python's syntax that matches whole names, such as .*PASSWORD.*|AWS_.*"
+            ) from None
+
+    def is_https(self, key: str) -> bool:
+        """Tell whether an address is `https`. A variable for its host or port need not be set."""
+        if (value := self._values.get(key)) is None:
+            return False
+        scheme = _Value(value.text.partition(":")[0], value.origin).expanded()
+        return scheme.text.lower().startswith("https")
 
     def mode(self) -> str:
         """Return `log`, `prometheus` or `legacy`."""
@@ -126,14 +159,14 @@ class Settings:
 
     def tls_files(self) -> tuple[str, str] | None:
         """Return the certificate's file and the private key's, if the address is `https`."""
-        address = self._get("metrics_address")
-        if address is None or not address.text.lower().startswith("https:"):
+        if not self.is_https("metrics_address"):
             return None
         certificate, key = map(self.text, _TLS_KEYS)
         if not (certificate and key):
             raise ValueError(
-                f"{address.origin} is https, which needs certificate_file and private_key_file. "
-                "Name both as PEM files, or use http. A Java keystore is not read."
+                f"{self.origin('metrics_address')} is https, which needs certificate_file and "
+                "private_key_file. Name both as PEM files, or use http. A Java keystore is not "
+                "read."
             )
         return os.path.abspath(certificate), os.path.abspath(key)
 
@@ -163,7 +196,8 @@ def _read(path: Path) -> dict[str, _Value]:
     javaproperties, data = require("javaproperties"), read_file("config.properties", path)
     if b"\0" in data:
         raise ValueError(f"{path} is UTF-16, or not text. Save it as Latin-1 or ASCII.")
-    # The parser stops at a broken \u escape, as in C:\users, whichever key has it.
+    # The parser fails on a broken \u escape, as in C:\users, even in a key that we ignore. So the
+    # backslash of such an escape is dropped.
     data = re.sub(rb"(\\\\)|\\(?=u(?![0-9A-Fa-f]{4}))", rb"\1", data)
     values, line = {}, 1
     for element in javaproperties.parse(data):
@@ -173,7 +207,7 @@ def _read(path: Path) -> dict[str, _Value]:
                 values[key] = _Value(element.value.strip(), f"{place}: {key}")
             elif key in ("ts_metrics", "model_metrics"):
                 _log.warning("%s: this looks like metrics.yaml. Name it in metrics_config.", place)
-            elif close := get_close_matches(key.removeprefix("ts_"), _METRICS_KEYS, 1, 0.85):
+            elif close := get_close_matches(key.removeprefix("ts_"), _SPELL_CHECKED, 1, 0.85):
                 _log.warning("%s: %r is ignored. Did you mean %s?", place, element.key, close[0])
         line += len(re.findall(r"\r\n?|\n", element.source))
     return {key: value for key, value in values.items() if value.text}

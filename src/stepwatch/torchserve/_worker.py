@@ -3,26 +3,27 @@
 import asyncio
 import contextvars
 import inspect
-import queue
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from starlette.responses import Response
 
-from .. import batch, enqueue, instrument_handler, timed_step
-from .._core.ids import new_uuid
+from .. import batch, instrument_handler, timed_step
 from .._core.warnings import warn
 from ._archive import import_handler
-from ._bodies import Field, decode, encode, error_reply, stream_chunks
-from ._context import Context, RequestProcessor
+from ._bodies import decode, encode, stream_chunks
+from ._context import Context
 from ._exporter import TorchServeExporter
-from ._ids import current_handler_ids, logged_id
+from ._ids import logged_id
+from ._jobs import Job, JobQueue
+from ._protections import hide_variables
 from ._serving_options import ServingOptions
 from ._types import PredictionException
 
@@ -30,41 +31,14 @@ _STEPS = ("preprocess", "inference", "postprocess", "explain_handle")
 _STOP_SECONDS = 5
 
 
-class Job:
-    """One request on its way through the worker. Making it starts the request's queue time.
+@dataclass
+class _Call:
+    """A call into the handler's code that has not returned yet."""
 
-    Attributes:
-        id: The request's id as the handler knows it.
-        replies: What the worker sends back, each with whether more follows, as in a stream.
-        failed: Whether the handler raised, so that the reply is an error of the server's.
-    """
-
-    def __init__(self, fields: dict[str, Field], headers: dict[str, str]) -> None:
-        self.fields = fields
-        types = {name: {"content-type": field.content_type} for name, field in fields.items()}
-        self.processor = RequestProcessor({**types, **headers})
-        [self.id] = current_handler_ids() or [new_uuid()]  # An excluded path has no request.
-        self.ticket = enqueue()
-        self.replies: asyncio.Queue[tuple[Response, bool]] = asyncio.Queue()
-        self.failed = False
-        self._loop = asyncio.get_running_loop()
-
-    def send(self, reply: Response, more: bool = False) -> None:
-        """Pass a reply from the worker's thread to the request's task."""
-        with suppress(RuntimeError):  # The server has stopped, and its loop is closed.
-            self._loop.call_soon_threadsafe(self.replies.put_nowait, (reply, more))
-
-    def fail(self, status: int, message: str) -> None:
-        """Send an error as the reply."""
-        self.failed = True
-        self.send(error_reply(status, "InternalServerException", message))
-
-    def reply(self, body: bytes) -> Response:
-        """Return a reply with the status and the headers that the handler has set."""
-        status = _checked_status(self.processor.get_response_status_code())
-        headers = {k.lower(): v for k, v in self.processor.get_response_headers().items()}
-        headers.pop("content-length", None)  # Starlette writes the true one.
-        return Response(b"" if status in (204, 304) else body, status, headers)
+    purpose: str  # Completes "The model did not ...", in a warning.
+    timeout_seconds: int
+    last_progress: float  # When it began, or last sent a chunk of a stream.
+    was_reported: bool = False
 
 
 class Worker:
@@ -73,8 +47,10 @@ class Worker:
     Handlers keep a call's state on `self`, and torch keeps the device and the gradient mode for
     each thread. So neither concurrent calls nor a pool of threads would do.
 
-    Attributes:
-        loaded: Done once `initialize` has returned or raised.
+    TorchServe kills a worker that is past its timeout. A thread cannot be killed, so here the
+    worker is unhealthy and serves nobody for as long as that call lasts.
+
+    The public methods are for the event loop.
     """
 
     def __init__(
@@ -82,48 +58,107 @@ class Worker:
     ) -> None:
         self._handler, self._context = handler, context
         self._exporter, self._options = exporter, options
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None ends the thread.
+        delay_seconds = options.max_batch_delay_ms / 1000
+        self._queue = JobQueue(options.batch_size, delay_seconds)
         self._thread: threading.Thread | None = None
-        self.loaded: Future[None] = Future()
+        self._call: _Call | None = None
+        self._loaded: Future[None] = Future()  # Done once `initialize` has returned or raised.
 
     def start(self) -> None:
-        """Start the thread, unless it runs. Call it on the event loop, like the next two."""
-        if self._thread is None:
-            self.loaded = Future()
-            self.loaded.set_running_or_notify_cancel()
+        """Start the thread, unless it runs."""
+        if not (self._thread and self._thread.is_alive()):
+            self._queue.set_closed(False)
+            hide_variables(self._options.hidden_variables)
+            self._loaded = Future()
+            self._loaded.set_running_or_notify_cancel()
+            self._call = _Call("load", self._options.startup_timeout_seconds, time.monotonic())
             run = contextvars.Context().run  # The thread must not inherit a request.
             self._thread = threading.Thread(None, run, "handler", [self._run], daemon=True)
             self._thread.start()
 
-    def submit(self, job: Job) -> bool:
-        """Queue a job, and tell whether there was room for it."""
+    async def wait_until_loaded(self) -> None:
+        """Raise if the handler fails to load, or takes too long to."""
+        seconds = self._options.startup_timeout_seconds
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(self._loaded), seconds)
+        except TimeoutError:
+            raise RuntimeError(
+                f"The handler did not load within {seconds} s. If it needs longer, raise "
+                "startup_timeout_seconds, or startupTimeout in the model's YAML."
+            ) from None
+
+    def is_healthy(self) -> bool:
+        """Tell whether the handler has loaded, and is not past its timeout."""
+        return self._seconds_left() > 0 and self._loaded.done() and not self._loaded.exception()
+
+    def submit(self, job: Job) -> None:
+        """Queue a job, or refuse it if the queue is full."""
         self.start()  # A server may send no lifespan events.
-        if self._jobs.qsize() >= self._options.job_queue_size:
-            job.ticket.close()
-            return False
-        self._jobs.put(job)
-        return True
+        # The batch that is filling takes up no room in the queue.
+        filling = 0 if self._call else self._options.batch_size
+        if not self._queue.put(job, self._options.job_queue_size + filling):
+            name, size = self._context.model_name, self._options.job_queue_size
+            job.refuse(f'The queue of model "{name}" is full, at {size}.')
+
+    def withdraw(self, job: Job) -> None:
+        """See that a job is not run, unless its batch has begun."""
+        self._queue.withdraw(job)
+
+    async def next_reply(self, job: Job) -> tuple[Response, bool]:
+        """Return a job's next reply and whether more follows, or an error if the handler hangs."""
+        while (seconds := self._seconds_left()) > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    return await job.replies.get()
+        if self._queue.withdraw(job):
+            job.refuse("The handler is not responding.")
+        elif job.replies.empty():  # Otherwise a slow client is still reading its stream.
+            job.fail(500, "The handler did not respond in time.")
+        return await job.replies.get()
 
     async def stop(self) -> None:
-        """End the thread after the queued jobs. A handler that is stuck is left behind."""
-        if thread := self._thread:
-            self._jobs.put(None)
-            await asyncio.to_thread(thread.join, _STOP_SECONDS)
-            self._thread = thread if thread.is_alive() else None
+        """End the thread after the queued jobs. A handler that hangs is left behind."""
+        self._queue.set_closed(True)
+        if self._thread and self._seconds_left() > 0:
+            await asyncio.to_thread(self._thread.join, _STOP_SECONDS)
+
+    def _seconds_left(self) -> float:
+        """Return the time until a call could next be overdue. Report one that is, once."""
+        if (call := self._call) is None:
+            return self._options.response_timeout_seconds
+        seconds = call.last_progress + call.timeout_seconds - time.monotonic()
+        if seconds <= 0 and not call.was_reported:
+            call.was_reported = True
+            warn(
+                f"The model {self._context.model_name!r} did not {call.purpose} within "
+                f"{call.timeout_seconds} s. Until that call returns, requests are refused and "
+                "/ping says Unhealthy. Restart the server, or raise the timeout."
+            )
+        # A slow load may end early, and the batch after it has the response timeout.
+        return min(seconds, self._options.response_timeout_seconds)
 
     def _run(self) -> None:
         try:
             with self._reporting_thread_time():
                 self._handle = self._load()
         except BaseException as error:
+            self._call = None
             warn(f"The model {self._context.model_name!r} failed to load.", error)
-            self.loaded.set_exception(RuntimeError(f"The handler failed to load: {error!r}"))
-            for job in iter(self._jobs.get, None):
-                job.fail(503, "The model failed to load.")
+            self._loaded.set_exception(RuntimeError(f"The handler failed to load: {error!r}"))
         else:
-            self.loaded.set_result(None)
-            while jobs := self._next_batch():
-                self._serve(jobs)
+            self._call = None
+            self._loaded.set_result(None)
+        while jobs := self._queue.take_batch():
+            if admitted := [job for job in jobs if self._admit(job)]:
+                self._serve(admitted)
+
+    def _admit(self, job: Job) -> bool:
+        """Tell whether a job is to be run, and answer it if not."""
+        if self._loaded.exception():
+            job.fail(503, "The model failed to load.")
+        elif time.monotonic() - job.queued_at > self._options.max_queue_seconds:
+            job.refuse("The request waited for longer than clientTimeoutInMills.")
+        return not job.failed
 
     def _load(self) -> Callable[..., Any]:
         """Import and initialize the handler, and return what to call for each batch."""
@@ -151,26 +186,18 @@ class Worker:
         self._exporter.report_worker_load_time(name, self._handler_seconds)
         return handle if steps else timed_step("handle")(lambda *arguments: handle(*arguments))
 
-    def _next_batch(self) -> list[Job]:
-        """Wait for a job, and then for more, until the batch is full or the delay has passed."""
-        if (first := self._jobs.get()) is None:
-            return []
-        jobs, deadline = [first], time.monotonic() + self._options.max_batch_delay_ms / 1000
-        with suppress(queue.Empty):
-            while len(jobs) < self._options.batch_size:
-                if (job := self._jobs.get(timeout=max(deadline - time.monotonic(), 0))) is None:
-                    self._jobs.put(None)  # For the next call to find.
-                    break
-                jobs.append(job)
-        return jobs
-
     def _serve(self, jobs: list[Job]) -> None:
+        """Run a batch, and answer each of its jobs."""
+        requests = f"the requests {', '.join(logged_id(job.id) for job in jobs)}"
         try:
-            with self._reporting_thread_time(), batch(job.ticket for job in jobs):
-                replies = self._predict(jobs)
+            with (
+                self._under_response_timeout(f"answer {requests}") as call,
+                self._reporting_thread_time(),
+                batch(job.ticket for job in jobs),
+            ):
+                replies = self._predict(jobs, call)
         except BaseException as error:  # Even `sys.exit()` must not leave the queue unserved.
-            ids = ", ".join(logged_id(job.id) for job in jobs)
-            warn(f"The model {self._context.model_name!r} failed for the requests {ids}.", error)
+            warn(f"The model {self._context.model_name!r} failed for {requests}.", error)
             status, message = _status_and_message(error)
             for job in jobs:
                 job.fail(status, message)
@@ -179,8 +206,16 @@ class Worker:
                 job.send(reply)
 
     @contextmanager
+    def _under_response_timeout(self, purpose: str) -> Iterator[_Call]:
+        self._call = call = _Call(purpose, self._options.response_timeout_seconds, time.monotonic())
+        try:
+            yield call
+        finally:
+            self._call = None
+
+    @contextmanager
     def _reporting_thread_time(self) -> Iterator[None]:
-        """Report the block's time, less the `_handler_seconds` that it sets."""
+        """Emit `WorkerThreadTime`. The block stores the handler's share in `_handler_seconds`."""
         began, self._handler_seconds = time.perf_counter(), 0.0
         try:
             yield
@@ -188,13 +223,14 @@ class Worker:
             own_seconds = time.perf_counter() - began - self._handler_seconds
             self._exporter.report_worker_thread_time(own_seconds)
 
-    def _predict(self, jobs: list[Job]) -> list[Response]:
+    def _predict(self, jobs: list[Job], call: _Call) -> list[Response]:
         context, jobs_by_id = self._context, {job.id: job for job in jobs}
 
         def send_chunks(message: bytes) -> None:
+            call.last_progress = time.monotonic()
             for request_id, chunk in stream_chunks(message).items():
                 job = jobs_by_id[request_id]
-                job.send(job.reply(chunk), more=True)
+                job.send(self._reply(job, chunk), more=True)
 
         context.request_ids = dict(enumerate(job.id for job in jobs))
         context.request_processor = [job.processor for job in jobs]
@@ -216,7 +252,16 @@ class Worker:
             bodies = [encode(result) for result in results]
         except TypeError as error:
             raise PredictionException("Unsupported model output data type.", 503) from error
-        return [job.reply(body) for job, body in zip(jobs, bodies, strict=True)]
+        return [self._reply(job, body) for job, body in zip(jobs, bodies, strict=True)]
+
+    def _reply(self, job: Job, body: bytes) -> Response:
+        """Return a reply with the status and the headers that the handler has set."""
+        if len(body) > self._options.max_response_bytes:
+            raise PredictionException("The response is larger than max_response_size.", 500)
+        status = _checked_status(job.processor.get_response_status_code())
+        headers = {k.lower(): v for k, v in job.processor.get_response_headers().items()}
+        headers.pop("content-length", None)  # Starlette writes the true one.
+        return Response(b"" if status in (204, 304) else body, status, headers)
 
 
 def _gpu_id(config: dict[str, Any]) -> int | None:

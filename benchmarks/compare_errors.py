@@ -13,11 +13,11 @@ import sys
 from collections import Counter
 
 from stepwatch import Recorder, enqueue, step
-from stepwatch._cli.compare.limits import check_comparisons, parse_limit
-from stepwatch._cli.compare.pairing import pair
-from stepwatch._cli.compare.wording import verdict
-from stepwatch._cli.reader import Reader
-from stepwatch._cli.scrape import ACCEPT
+from stepwatch._report.compare.limits import check_comparisons, parse_limit
+from stepwatch._report.compare.pairing import pair
+from stepwatch._report.read.reader import Reader
+from stepwatch._report.read.scrape import ACCEPT
+from stepwatch._report.wording.compare import verdict
 from stepwatch._scrape import page
 from stepwatch._scrape.formats import choose_format
 from stepwatch.exporters import PrometheusExporter

@@ -46,7 +46,7 @@ def work(clock, durations, worker):
 def from_report(url):
     """The report shows p50, p95 and p99. Here the same code is asked for these three instead."""
     with (
-        patch("stepwatch._cli.scrape_summary.QUANTILES", QUANTILES),
+        patch("stepwatch._report.read.scrape_traffic.QUANTILES", QUANTILES),
         redirect_stdout(io.StringIO()) as output,
     ):
         assert stepwatch_command(["report", url, "--json"]) == 0

@@ -239,7 +239,7 @@ def drip():
 )
 def test_bad_replies(report, monkeypatch, reply, cause):
     # A reply past the real limit would take too long to make.
-    monkeypatch.setattr("stepwatch._cli.sources.MAX_REPLY_BYTES", 1 << 20)
+    monkeypatch.setattr("stepwatch._report.read.sources.MAX_REPLY_BYTES", 1 << 20)
     with http(lambda _: reply) as url:
         assert cause in report.error(url, "--timeout", 0.3 if cause == "timed out" else 10)
 

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from stepwatch import configure, step
-from stepwatch._cli.reader import Reader
-from stepwatch._cli.scrape_summary import summarize_scrape
+from stepwatch._report.read.reader import Reader
+from stepwatch._report.read.scrape_traffic import summarize_scrape
 from stepwatch.exporters import PrometheusExporter
 from support import free_port
 

@@ -10,8 +10,8 @@ from pytest import approx  # noqa: PT013
 from rich.console import Console
 
 from cli.diagnosed import FORWARD, cause, line, log, unsampled
-from stepwatch._cli import terminal
-from stepwatch._cli.reader import Reader
+from stepwatch._report.read.reader import Reader
+from stepwatch._report.views import terminal
 
 BLOCKED = line(
     cause("server_queue", 60, root="event_loop", **FORWARD),

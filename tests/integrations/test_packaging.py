@@ -95,7 +95,7 @@ def test_the_readmes_example_and_its_report(full, tmp_path):
         table = run(full / "stepwatch", *command, cwd=tmp_path).stdout
     page = (tmp_path / "report.html").read_text()
     assert all(step in text for step in ("preprocess", "predict") for text in (table, page))
-    assert (ROOT / "src/stepwatch/_cli/page.css").read_text().strip() in page
+    assert (ROOT / "src/stepwatch/_report/views/page.css").read_text().strip() in page
 
 
 def test_every_file_of_the_package_is_installed(full, repository):

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from .errors import CommandError
-from .formatting import printable
-from .selection import parse_moment
+from .._report.errors import CommandError
+from .._report.formatting import printable
+from .._report.read.selection import parse_moment
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             print(getattr(_monitoring, options.command)(native=options.native).rstrip("\n"))
         elif find_spec("rich"):
-            from .compare.command import compare
+            from .compare import compare
             from .report import report
 
             status = (report if options.command == "report" else compare)(options)
@@ -185,7 +185,7 @@ def _add_run(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def _limit(text: str) -> object:
-    from .compare.limits import parse_limit
+    from .._report.compare.limits import parse_limit
 
     return parse_limit(text)
 

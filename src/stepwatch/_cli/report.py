@@ -14,18 +14,19 @@ from collections import deque
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import json_output, page, terminal
-from .compare import limits
-from .compare.json_output import check_json
-from .compare.terminal import check_lines
-from .errors import CommandError
-from .formatting import pluralize
-from .reader import Reader
-from .scrape import Scrape
-from .scrape_summary import summarize_scrape
-from .selection import Selection
-from .sources import display_name, file_lines, files_of, is_url, url_lines
-from .summary import Summary
+from .._report.compare import limits
+from .._report.errors import CommandError
+from .._report.formatting import pluralize
+from .._report.model.traffic import Summary
+from .._report.read.reader import Reader
+from .._report.read.scrape import Scrape
+from .._report.read.scrape_traffic import summarize_scrape
+from .._report.read.selection import Selection
+from .._report.read.sources import display_name, file_lines, files_of, is_url, url_lines
+from .._report.views import page, terminal
+from .._report.views import report_json as json_output
+from .._report.views.compare_json import check_json
+from .._report.views.compare_terminal import check_lines
 
 _RUN = "To measure an app with no edit to it, serve it with `stepwatch run main:app`."
 

@@ -17,11 +17,11 @@ import click
 import uvicorn
 
 from .._auto import channel
-from . import terminal
-from .errors import CommandError
-from .formatting import printable
-from .reader import Reader
-from .sources import file_lines
+from .._report.errors import CommandError
+from .._report.formatting import printable
+from .._report.read.reader import Reader
+from .._report.read.sources import file_lines
+from .._report.views import terminal
 
 MAX_LOG_BYTES = 16 * 2**20
 _POLL_SECONDS = 0.1

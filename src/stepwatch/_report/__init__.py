@@ -1,0 +1,1 @@
+"""`stepwatch report` and `stepwatch compare`."""

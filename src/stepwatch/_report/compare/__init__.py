@@ -1,0 +1,1 @@
+"""Pure functions that compare traffic with other traffic, or with a limit."""

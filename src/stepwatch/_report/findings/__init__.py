@@ -1,0 +1,1 @@
+"""Pure functions that judge one model's traffic. They return data, and no sentences."""

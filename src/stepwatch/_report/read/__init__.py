@@ -1,0 +1,1 @@
+"""Turns logs and scrapes into the model."""

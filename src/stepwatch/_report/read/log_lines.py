@@ -1,0 +1,245 @@
+"""Parses the logs that have one line for each request: JSON lines, and latency lines.
+
+docs/logs.md describes both. A damaged line raises one of `PARSE_ERRORS`.
+"""
+
+import re
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote
+
+from ..._core.self_time import TimedRun, step_times
+from ..errors import LimitError, NewerFormatError
+from ..model.causes import ACTIVITIES, UNKNOWN, Blame, Frame, LoggedCause
+from ..model.request import (
+    MAX_NAME_LENGTH,
+    MAX_SECONDS,
+    Diagnosis,
+    LoggedRequest,
+    Output,
+    SecondsByPart,
+)
+
+JSON_VERSION = 1
+KSERVE_NO_ID = "N.A."  # What KServe logs for a request that came without an id.
+
+_MAX_STEPS = 1000  # In one line. Stepwatch itself lists at most 256 runs and 201 names.
+_MAX_CAUSES = _MAX_FRAMES = 200  # In one line, and in one stack.
+_MAX_WEIGHT = 1e9
+_MAX_VALUES, _MAX_VALUE = 16, 2.0**64
+_MAX_TIME = 3e10  # In Unix time, about the year 2900.
+_CAUSES = {name: name for name in ACTIVITIES}
+_OUTCOMES = {name: name for name in ("ok", "client_error", "error", "cancelled")}
+# The latency line adds a prefix to a step that has the name of one of the line's own fields.
+_PREFIXED_STEPS = {f"step_{name}": name for name in ("total", "before_steps", "queue")}
+
+# KServe logs the client's id unescaped, so the id can imitate fields. The real ones come last.
+_ID_AND_FIELDS = re.compile(r"(.*),\s++(preprocess_ms:\s.*)")
+_KSERVE_FIELDS = re.compile(
+    r"preprocess_ms: \S+, explain_ms: \S+, predict_ms: \S+, postprocess_ms: [\d.e+-]++(?!,)"
+)
+_STEPWATCH_FIELDS = re.compile(  # They follow "total_ms: ".
+    r"(\S+), before_steps_ms: (\S+), queue_ms: (\S+), "
+    r"model_name: (\S*), model_version: (\S*), outcome: (\w+)"
+)
+
+
+def parse_json_line(line: dict[str, Any]) -> LoggedRequest:
+    """Return the request in a decoded JSON line."""
+    version = line["stepwatch"]
+    if version != JSON_VERSION:
+        if isinstance(version, int) and JSON_VERSION < version < 1000:
+            raise NewerFormatError(version)
+        raise ValueError(version)
+    steps, unlisted, labels = line["steps"], line["unlisted_seconds"], line["labels"]
+    if len(steps) > _MAX_STEPS or len(unlisted) > _MAX_STEPS:
+        raise LimitError(f"it has over {_MAX_STEPS:,} steps")
+    runs: list[TimedRun] = []
+    batch_size = None
+    for step in steps:
+        name, parent = step["name"][:MAX_NAME_LENGTH], step["parent"]
+        start, seconds = step["start_seconds"], step["duration_seconds"]
+        if not (0.0 <= start < MAX_SECONDS and seconds >= 0.0):
+            raise ValueError(name)
+        if in_batch := "batch_size" in step:
+            batch_size = max(_optional_number(step["batch_size"]) or 1.0, 1.0)
+        if parent is not None:
+            parent = parent[:MAX_NAME_LENGTH]
+        runs.append((name, parent, start, seconds, in_batch))
+    if unlisted:
+        unlisted = {name[:MAX_NAME_LENGTH]: seconds for name, seconds in unlisted.items()}
+    durations, self_times = step_times(runs, unlisted)
+    request = LoggedRequest(
+        _name(line["request_id"]),
+        (_name(labels["model_name"]), _name(labels["model_version"])),
+        _OUTCOMES[line["outcome"]],
+        line["total_seconds"],
+        durations,
+        self_times,
+        runs,
+    )
+    request.add_phases(
+        line["body_read_seconds"], line["before_steps_seconds"], line["queue_seconds"]
+    )
+    request.batch_size = batch_size
+    request.arrived_at = started_at = datetime.fromisoformat(line["time"]).timestamp()
+    if not 0.0 <= started_at < _MAX_TIME:
+        raise ValueError(started_at)
+    if "worker" in line or "causes" in line:  # Older releases wrote neither.
+        request.add_diagnosis(diagnosis := _diagnosis(line, started_at))
+        if diagnosis.worker is not None:
+            request.worker = _worker_name(diagnosis.worker, labels.get("hostname"))
+    request.values = _values(line)
+    if line.get("tokens") or line.get("first_chunk_seconds"):
+        request.output = Output(
+            _optional_number(line.get("first_chunk_seconds")),
+            _optional_number(line.get("first_token_seconds")),
+            _optional_number(line.get("time_per_token_seconds")),
+            _optional_number(line.get("tokens"), _MAX_VALUE),
+        )
+    return request
+
+
+@lru_cache(maxsize=64)
+def _worker_name(process_id: int, host: object) -> str:
+    return f"{process_id} on {_name(host)}" if host else str(process_id)
+
+
+def _values(line: dict[str, Any]) -> dict[str, float] | None:
+    """Return the app's values, and the counts that need no call. None if there are none."""
+    values = {}
+    if line.get("request_bytes") or line.get("reply_bytes"):
+        values = {"request_bytes": line["request_bytes"], "reply_bytes": line["reply_bytes"]}
+    if tokens := line.get("tokens"):
+        values["tokens"] = tokens
+    if own := line.get("values"):
+        if len(own) > _MAX_VALUES:
+            raise LimitError(f"it has over {_MAX_VALUES} values")
+        for name, value in own.items():
+            values[name[:MAX_NAME_LENGTH]] = value
+    for value in values.values():
+        if not -_MAX_VALUE < value < _MAX_VALUE:
+            raise ValueError(value)
+    return values or None
+
+
+def _diagnosis(line: dict[str, Any], started_at: float) -> Diagnosis:
+    causes, inference = line.get("causes"), line.get("inference", True)
+    if not isinstance(causes, list | None) or not isinstance(inference, bool):
+        raise TypeError(line)
+    if causes and len(causes) > _MAX_CAUSES:
+        raise LimitError(f"it has over {_MAX_CAUSES} causes")
+    return Diagnosis(
+        _name(line["route"]),
+        inference,
+        _optional_integer(line.get("worker")),
+        started_at,
+        line["total_seconds"],
+        _optional_number(line.get("loop_lag_seconds")) or 0.0,
+        _optional_number(line.get("proxy_queue_seconds")),
+        _optional_number(line.get("server_queue_seconds")),
+        None if causes is None else list(map(_cause, causes)),
+        _optional_number(line.get("sample_weight"), _MAX_WEIGHT) or 0.0,
+        _optional_number(line.get("loop_held_seconds")) or 0.0,
+    )
+
+
+def _cause(entry: dict[str, Any]) -> LoggedCause:
+    cause = _CAUSES.get(_name(entry["cause"]), UNKNOWN)  # A later release may know more causes.
+    seconds, stack = _optional_number(entry["seconds"]), entry.get("stack") or []
+    if seconds is None or not isinstance(stack, list):
+        raise TypeError(entry)
+    if len(stack) > _MAX_FRAMES:
+        raise LimitError(f"it has a stack of over {_MAX_FRAMES} frames")
+    route, function = _optional_name(entry.get("route")), _optional_name(entry.get("function"))
+    blame = Blame(
+        _CAUSES.get(_optional_name(entry.get("root")) or "", cause),
+        _optional_name(entry.get("step")),
+        route if route or function else None,  # Only with a function does "" mean no request.
+        function,
+        _optional_name(entry.get("file")),
+        _optional_integer(entry.get("line")),
+        _optional_integer(entry.get("generation")),
+    )
+    during = _optional_name(entry.get("during"))
+    return LoggedCause(cause, seconds, blame, during, tuple(map(_frame, stack)))
+
+
+def _frame(frame: list[Any]) -> Frame:
+    function, file, line = frame
+    return _name(function), _name(file), _optional_integer(line)
+
+
+def _optional_number(value: Any, limit: float = MAX_SECONDS) -> float | None:
+    if value is not None and not 0.0 <= value < limit:
+        raise ValueError(value)
+    return None if value is None else float(value)
+
+
+def _optional_integer(value: object) -> int | None:
+    if type(value) is float and value.is_integer():  # As pandas writes a column that has nulls.
+        value = int(value)
+    if value is None or (type(value) is int and abs(value) < 2**63):
+        return value
+    raise TypeError(value)
+
+
+def _optional_name(value: object) -> str | None:
+    return None if value is None else _name(value)
+
+
+def parse_latency_line(text: str) -> LoggedRequest:
+    """Return the request in the text after `requestId: `. KServe's own lines give no outcome."""
+    request_id, fields = _match(_ID_AND_FIELDS, text).groups()
+    request_id = request_id.strip()[:MAX_NAME_LENGTH]
+    # A line that was copied from a web page or a chat can have other kinds of space.
+    fields = " ".join(fields.split())
+    steps, is_stepwatch, rest = fields.partition(", total_ms: ")
+    if not is_stepwatch:
+        durations = _step_durations(_match(_KSERVE_FIELDS, fields)[0])
+        total_seconds = sum(durations.values())
+        request = LoggedRequest(request_id, ("", ""), None, total_seconds, durations, durations)
+        request.validate()
+        return request
+
+    total, before_steps, queue, name, version, outcome = _match(_STEPWATCH_FIELDS, rest).groups()
+    model = unquote(name)[:MAX_NAME_LENGTH], unquote(version)[:MAX_NAME_LENGTH]
+    durations = _step_durations(steps)
+    request = LoggedRequest(
+        request_id, model, _OUTCOMES[outcome], float(total) / 1000, durations, dict(durations)
+    )
+    request.add_phases(None, _optional_seconds(before_steps), _optional_seconds(queue))
+    return request
+
+
+def _step_durations(text: str) -> SecondsByPart:
+    fields = text.split(", ")
+    if len(fields) > _MAX_STEPS:
+        raise LimitError(f"it has over {_MAX_STEPS:,} steps")
+    durations: SecondsByPart = {}
+    for field in fields:
+        name, milliseconds = field.split("_ms: ")
+        if milliseconds != "0":  # "0" is a step that did not run. One that took no time is "0.0".
+            durations[_step_name(name)] = float(milliseconds) / 1000
+    return durations
+
+
+def _optional_seconds(milliseconds: str) -> float | None:
+    return None if milliseconds == "0" else float(milliseconds) / 1000
+
+
+def _step_name(field: str) -> str:
+    return _PREFIXED_STEPS.get(field) or unquote(field)[:MAX_NAME_LENGTH]
+
+
+def _name(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(value)
+    return value[:MAX_NAME_LENGTH]
+
+
+def _match(pattern: re.Pattern[str], text: str) -> re.Match[str]:
+    if match := pattern.match(text):
+        return match
+    raise ValueError(text)

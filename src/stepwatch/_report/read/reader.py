@@ -1,0 +1,262 @@
+"""Recognizes each line's format, hands the line to its parser, and summarizes the result.
+
+Lines hold text that clients chose, such as model names and request ids, and that text can imitate
+any format. So a line belongs to the format that starts first in it, and whatever follows is only
+that format's data.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ..errors import PARSE_ERRORS, LimitError, NewerFormatError, reason
+from ..findings.verdict import add_verdicts
+from ..formatting import pluralize
+from ..model.history import HistoryBudget
+from ..model.request import MAX_NAME_LENGTH, LoggedRequest
+from ..model.traffic import Summary, choose_source, worth_showing
+from .log_lines import JSON_VERSION, KSERVE_NO_ID, parse_json_line, parse_latency_line
+from .scrape import Scrape, is_scrape_line
+from .scrape_traffic import summarize_scrape
+from .selection import Selection, time_in
+from .servers import Servers
+from .sources import MAX_LINE_LENGTH
+from .statistics import OTHER, LogStatistics, MemoryBudget
+from .torchserve import TorchServeLogs
+from .torchserve_traffic import summarize_torchserve
+
+# Where Docker, log formatters and log collectors put the text of a line.
+_MESSAGE_KEYS = ("log", "message", "msg", "event", "textPayload", "MESSAGE", "Message", "@message")
+
+_find_record = re.compile(r'\{\s*"|requestId:\s|\|#').search  # JSON, latency line, TorchServe
+# Matches a prefix that ends inside a named value, such as prompt="... or {'prompt': '...
+_find_open_value = re.compile(
+    r"""(?<!\w)(\w++)(?:=|':\s)(?:b?"(?:[^"\\]|\\.)*+|b?'(?:[^'\\]|\\.)*+)?\Z"""
+).search
+# Splits the text before TorchServe's first "|#" into a prefix and `Name.unit:value`.
+_split_at_metric = re.compile(r"(.*\[METRICS\]|.*\s|)(.*)").match
+_find_process = re.compile(r" (\d{1,10}) (?:stepwatch|kserve)\.trace\b").search
+_decode_json = json.JSONDecoder().raw_decode
+
+
+class Reader:
+    """Reads scrapes and logs of any format, mixed in any order.
+
+    Args:
+        wanted_id: The id of the requests that `found_requests` is to return.
+        selection: The period and the grouping, if any.
+        keep_history: Whether the summaries are to be compared, or held to limits.
+    """
+
+    def __init__(
+        self,
+        wanted_id: str | None = None,
+        *,
+        keep_history: bool = False,
+        selection: Selection | None = None,
+    ) -> None:
+        self.line_count = self.skipped_count = self.unreadable_count = 0
+        self.servers = Servers()
+        self.selection = selection or Selection()
+        self._first_unreadable = ""
+        self._newer_count = self._newer_version = 0
+        self._partial_docker_lines: dict[str, str] = {}  # By stream.
+        # Each format is kept apart, because a server may log every request in several.
+        budget, wanted_id = MemoryBudget(), wanted_id and wanted_id[:MAX_NAME_LENGTH]
+        budget.history = HistoryBudget() if keep_history else None
+        self._json = LogStatistics("JSON lines", budget, wanted_id, is_stepwatch=True)
+        self._latency = LogStatistics("latency lines", budget, wanted_id, is_stepwatch=True)
+        self._kserve = LogStatistics("KServe's log", budget, wanted_id)
+        self._torchserve = TorchServeLogs(budget, wanted_id)
+
+    @property
+    def scrape(self) -> Scrape:
+        """The traffic in all scrapes."""
+        return self.servers.result()[0]
+
+    @property
+    def recognized_count(self) -> int:
+        """The number of lines that had a known format, whether or not they could be read."""
+        return self.line_count - self.skipped_count
+
+    def read(self, source_name: str, lines: Iterable[str | None]) -> None:
+        """Read one source's lines. None stands for a line that was too long."""
+        self.servers.start_source(source_name)
+        for number, line in enumerate(lines, 1):
+            self.line_count += 1
+            try:
+                if line is None:
+                    raise LimitError(f"it has over {MAX_LINE_LENGTH:,} characters")
+                if not self._read_line(line):
+                    self.skipped_count += 1
+            except NewerFormatError as error:
+                self.unreadable_count += 1
+                self._newer_count += 1
+                self._newer_version = error.version
+            except PARSE_ERRORS as error:
+                self.unreadable_count += 1
+                if not self._first_unreadable:
+                    self._first_unreadable = f"line {number:,} of {source_name}: {reason(error)}"
+
+    def warnings(self) -> list[str]:
+        """Return what the user should know about the scrapes, and the unreadable lines."""
+        warnings = list(self.servers.result()[1])
+        if damaged := self.unreadable_count - self._newer_count:
+            lines = pluralize(damaged, "line")
+            warnings.append(f"{lines} could not be read, first {self._first_unreadable}.")
+        if self._newer_count:
+            warnings.append(
+                f"Left out: {pluralize(self._newer_count, 'JSON line')} of version "
+                f"{self._newer_version}, and this release reads version {JSON_VERSION}. "
+                "Upgrade stepwatch."
+            )
+        return warnings
+
+    def _read_line(self, line: str) -> bool:
+        """Read a line, and tell whether the report had a use for it."""
+        if is_scrape_line(line):
+            return self.servers.read_line(line)
+        if "\r" in line:  # It is data in a scrape's label, but in a log it ends a line.
+            return sum(map(self._read_log_line, line.split("\r"))) > 0
+        return self._read_log_line(line)
+
+    def _read_log_line(self, line: str) -> bool:
+        """Read a line's record. Any text before it is a prefix, such as a timestamp.
+
+        Reading goes on after a JSON object, because it may be part of the prefix, or one of
+        several in an array.
+        """
+        used = False
+        prefix_start = 0
+        while record := _find_record(line, prefix_start):
+            prefix = line[prefix_start : record.start()]
+            if prefix and _ends_inside_app_value(prefix):
+                return used
+            if record[0] == "|#":
+                return self._read_torchserve_line(prefix, line[record.start() :]) or used
+            if record[0][0] != "{":
+                return self._read_latency_line(prefix, line[record.end() :]) or used
+            try:
+                entry, prefix_start = _decode_json(line, record.start())
+            except ValueError:
+                if '"stepwatch' in line or "preprocess_ms" in line or "|#hostname:" in line:
+                    raise
+                return used
+            if "stepwatch" in entry and ("request_id" in entry or not prefix):
+                self._add_json_line(entry)
+                used = True
+            elif (message := self._wrapped_message(entry)) is not None:
+                used |= self._read_line(message)
+        if line.find("postprocess_ms:", prefix_start) >= 0:
+            raise ValueError("a latency line without its start")
+        return used
+
+    def _add_json_line(self, entry: dict[str, Any]) -> None:
+        request, selection = parse_json_line(entry), self.selection
+        if selection.takes(request.arrived_at):
+            if selection.by is not None:
+                request.group = selection.group_of(entry, request.worker)
+            self._json.add(request)
+
+    def _read_latency_line(self, prefix: str, text: str) -> bool:
+        if "preprocess_ms" not in text:  # Other lines may mention a request's id too.
+            return False
+        request = parse_latency_line(text)
+        if self.selection.wants_times:
+            ended_at = time_in(prefix)
+            request.arrived_at = ended_at and ended_at - request.total
+            request.worker = process[1] if (process := _find_process(prefix)) else None
+            if not self.selection.takes(request.arrived_at):
+                return True
+        (self._latency if request.outcome else self._kserve).add(request)
+        return True
+
+    def _read_torchserve_line(self, head: str, dimensions: str) -> bool:
+        parts = _split_at_metric(head)
+        if not parts or "|#hostname:" not in dimensions:
+            return False
+        if self.selection.has_period and not self.selection.takes(time_in(parts[1])):
+            return True
+        return self._torchserve.read_line(parts[1], parts[2] + dimensions)
+
+    def _wrapped_message(self, entry: dict[str, Any]) -> str | None:
+        """Return the line that Docker or a JSON log formatter has wrapped in `entry`, if any."""
+        key = next((key for key in _MESSAGE_KEYS if isinstance(entry.get(key), str)), None)
+        if key is None:
+            return None
+        text: str = entry[key]
+        stream = entry.get("stream")
+        if key != "log" or stream not in ("stdout", "stderr"):
+            return text
+        # Docker splits a line into pieces of 16 kB, and only the last ends with a newline.
+        message = self._partial_docker_lines.pop(stream, "") + text
+        if text.endswith("\n") or len(text) < 4096:
+            return message
+        self._partial_docker_lines[stream] = message[:MAX_LINE_LENGTH]
+        return ""
+
+    def found_requests(self) -> list[LoggedRequest]:
+        """Return the requests with the wanted id, from the most detailed format that has any."""
+        self._torchserve.flush()
+        logs = [self._json, self._latency, self._kserve]
+        logs += [handler.statistics for handler in self._torchserve.handlers.values()]
+        return next((log.found for log in logs if log.found), [])
+
+    def summaries(self) -> list[Summary]:
+        """Return a summary of each model in the logs, and of each model in the scrapes."""
+        self._torchserve.flush()
+        names = self._torchserve.model_names()
+        for log in (self._json, self._latency, self._kserve):
+            names.update(name for name, _ in log.models)
+        summaries = [summary for name in names for summary in self._summarize_logs(name)]
+        for summary in summaries:
+            summary.grouped_by = self.selection.by
+            if self.selection.by and summary.group is None:
+                summary.notes.append("--by splits only JSON lines, so these are shown whole.")
+        wants_every_route = (self.selection.by or "").lower() == "route"
+        routes = self._json.route_summaries()
+        summaries += worth_showing(routes, [] if wants_every_route else summaries)
+        summaries = add_verdicts(summaries) + summarize_scrape(self.scrape)
+        return sorted(
+            summaries, key=lambda each: (not each.inference, each.model, each.group or "")
+        )
+
+    def _summarize_logs(self, name: str) -> list[Summary]:
+        """Summarize a model from the most detailed format that has nearly all of its requests."""
+        candidates = {
+            self._json.source: self._json.summaries(name),
+            self._latency.source: self._latency.summaries(name),
+            self._kserve.source: self._summarize_kserve(name),
+            "TorchServe's logs": summarize_torchserve(self._torchserve, name),
+        }
+        source, notes = choose_source(candidates)
+        summaries = candidates[source]
+        if notes:
+            summaries[0].notes += notes
+        if name == OTHER:
+            for summary in summaries:
+                summary.notes.append("These are the models past the limit on names, together.")
+        return summaries
+
+    def _summarize_kserve(self, name: str) -> list[Summary]:
+        summaries = self._kserve.summaries(name, total_name="all steps")
+        if not summaries or self._repeats_kserve(self._json) or self._repeats_kserve(self._latency):
+            return []
+        summaries[0].notes.append(
+            "KServe logs no model, no failed request and no time outside steps."
+        )
+        return summaries
+
+    def _repeats_kserve(self, log: LogStatistics) -> bool:
+        """Tell whether `log` has the same requests as KServe's lines, which name no model."""
+        shared_ids = log.first_ids & self._kserve.first_ids - {KSERVE_NO_ID}
+        return bool(shared_ids) and log.request_count() >= 0.9 * self._kserve.request_count()
+
+
+def _ends_inside_app_value(prefix: str) -> bool:
+    """Tell whether what follows `prefix` is a value that the app logged, as after `prompt=`."""
+    if "=" not in prefix and "'" not in prefix:  # The usual case, and much quicker than the search.
+        return False
+    value = _find_open_value(prefix)
+    return value is not None and value[1] not in _MESSAGE_KEYS

@@ -1,0 +1,1 @@
+"""The English for the model and the findings."""

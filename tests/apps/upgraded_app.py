@@ -23,13 +23,5 @@ async def predict(request):
     return PlainTextResponse(str(os.getpid()))
 
 
-async def unload(request):
-    stepwatch.get_recorder(app).remove_model(request.path_params["name"])
-    return PlainTextResponse(str(os.getpid()))
-
-
-routes = {"/v1/models/{name}:predict": predict, "/unload/{name}": unload}
-app = stepwatch.instrument(
-    Starlette(routes=[Route(path, each, methods=["POST"]) for path, each in routes.items()]),
-    clock=clock,
-)
+routes = [Route("/v1/models/{name}:predict", predict, methods=["POST"])]
+app = stepwatch.instrument(Starlette(routes=routes), clock=clock)

@@ -1,4 +1,4 @@
-"""A running server goes from release 0.1.0, taken from the git history, to today's and back."""
+"""A running server is reloaded between today's release and 0.2.0, whose files have format 1."""
 
 import signal
 import subprocess
@@ -13,9 +13,6 @@ from support import ROOT, eventually, require, serve
 pytestmark = pytest.mark.server
 
 GUNICORN = "-m gunicorn upgraded_app:app -b 127.0.0.1:{port} -k uvicorn_worker.UvicornWorker"
-STEPS = "stepwatch_step_duration_seconds"
-COUNTS = f"{STEPS}_count", "request_predict_seconds_count", "ts_inference_requests_total"
-OLD_BOUNDS, NEW_BOUNDS = 25, 34
 
 
 @pytest.fixture
@@ -25,17 +22,24 @@ def old_release(tmp_path):
         "archive",
         "--output",
         tmp_path / "release.zip",
-        COMMITS["0.1.0"],
+        COMMITS["0.2.0"],
         "src",
     ]
     if subprocess.run(archive, cwd=ROOT, capture_output=True).returncode:
-        pytest.skip("the git history does not reach release 0.1.0")
+        pytest.skip("the git history does not reach release 0.2.0")
     return f"{tmp_path}/release.zip/src"
 
 
-def test_old_and_new_workers_add_up_through_reloads(old_release, tmp_path):
-    (release := tmp_path / "release").write_text(old_release)
-    started, sent, last = 1, 0, {}
+@pytest.mark.parametrize(
+    ("direction", "directory"), [("upgrade", "default"), ("downgrade", "configured")]
+)
+def test_each_format_keeps_its_own_exact_counts(direction, directory, old_release, tmp_path):
+    first, second = (old_release, "") if direction == "upgrade" else ("", old_release)
+    (release := tmp_path / "release").write_text(first)
+    env = {"RELEASE": str(release), "TMPDIR": str(tmp_path)}
+    if directory == "configured":
+        env["STEPWATCH_DIR"] = str(tmp_path / "configured")
+    started = 1
 
     def workers():
         return sorted(psutil.Process(server.process.pid).children(), key=psutil.Process.create_time)
@@ -58,44 +62,23 @@ def test_old_and_new_workers_add_up_through_reloads(old_release, tmp_path):
             for each in others:
                 each.resume()
 
-    def serve_and_scrape(worker, bounds):
-        nonlocal sent
+    def count_after_one_request(worker):
         with only(worker):
-            for _ in range(3):
-                assert server.client.post("/v1/models/m:predict").text == str(worker.pid)
-            page, sent = server.scrape(), sent + 3
-        assert [page.total(name, model_name="m") for name in COUNTS] == [sent] * 3
-        assert page.total(f"{STEPS}_sum", model_name="m") == sent * 0.125
-        assert page.total("stepwatch_dropped_total") == 0
-        buckets = page.by(f"{STEPS}_bucket", "le", model_name="m")
-        assert (len(buckets) - 1, buckets["0.1"], buckets["0.25"]) == (bounds, 0, sent)
-        assert [le for le in buckets if buckets[le] < last.get(le, 0)] == []
-        last.update(buckets)
-        return page
+            assert server.client.post("/v1/models/m:predict").text == str(worker.pid)
+            page = server.scrape()
+        count = page.total("stepwatch_step_duration_seconds_count")
+        assert page.total("stepwatch_step_duration_seconds_sum") == count * 0.125
+        dropped = page.by("stepwatch_dropped_total", "reason")
+        assert {reason for reason in dropped if dropped[reason]} <= {"bad_file"}
+        return count
 
-    with serve(*GUNICORN.split(), env={"RELEASE": str(release)}) as server:
-        serve_and_scrape(*workers(), OLD_BOUNDS)
-        server.client.post("/v1/models/unloaded:predict").raise_for_status()
+    with serve(*GUNICORN.split(), env=env) as server:
+        assert [count_after_one_request(*workers()) for _ in range(3)] == [1, 2, 3]
 
-        release.write_text("")
+        release.write_text(second)
         signal_master(signal.SIGTTIN, 1, 2)
-        old, new = workers()
-        for _ in range(2):
-            serve_and_scrape(new, NEW_BOUNDS), serve_and_scrape(old, OLD_BOUNDS)
-        with only(new):
-            server.client.post("/v1/models/unloaded:predict").raise_for_status()
-            server.client.post("/unload/unloaded").raise_for_status()
-        assert "unloaded" not in serve_and_scrape(new, NEW_BOUNDS).text
-        new.kill()  # The old worker may be the one that merges its file.
-        signal_master(0, 1, 2)
-        serve_and_scrape(old, OLD_BOUNDS)
+        assert [count_after_one_request(each) for each in workers() * 2] == [4, 1, 5, 2]
 
         signal_master(signal.SIGHUP, 1, 1)
-        page = serve_and_scrape(*workers(), NEW_BOUNDS)
-        assert "unloaded" not in page.text
-        assert page.total(f"{STEPS}_bucket", le="0.15") == 12  # Those that new workers served.
-
-        release.write_text(old_release)
-        signal_master(signal.SIGHUP, 1, 1)
-        serve_and_scrape(*workers(), OLD_BOUNDS)
+        assert count_after_one_request(*workers()) == 3
         assert "Traceback" not in server.log

@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from stepwatch import DimensionSchema, configure, step
-from stepwatch._core.catalog import COARSE_BUCKETS, DEFAULT_BUCKETS
+from stepwatch._core.catalog import DEFAULT_BUCKETS
 from stepwatch._store import files
 from stepwatch.exporters import PrometheusExporter
 from support import Scrape, call
@@ -78,9 +78,7 @@ async def test_both_kinds_of_bucket_are_exact_across_live_and_dead_workers(bucke
 async def test_a_file_grows_with_the_buckets_in_use(tmp_path):
     def pages():
         [path] = tmp_path.glob("*.worker")
-        return sum(
-            len(series) for spec, series in files.read(path).items() if "pages" in spec.group
-        )
+        return sum(len(series) for spec, series in files.read(path).items() if spec.kind == "pages")
 
     worker = Worker()
     worker.run(*[0.11] * 100, 0.07)
@@ -117,17 +115,3 @@ async def test_buckets_move_to_a_file_that_is_put_back(tmp_path):
     page = await worker.scrape()
     assert exponential(page) == {"m": {bucket(0.11): 2}}
     assert page.total(f"{STEPS}_bucket", le="0.15") == 2
-
-
-async def test_version_0_1_0_finds_every_duration_once_under_its_own_bounds(tmp_path):
-    worker = Worker()
-    worker.run(0.11, 0.2, 3)
-    [path] = tmp_path.glob("*.worker")
-    [(spec, series)] = [
-        (spec, series)
-        for spec, series in files.read(path).items()
-        if spec.name == STEPS and spec.group in ("", "inner", "app")  # The groups that it shows.
-    ]
-    [cells] = series.values()
-    assert len(spec.bounds) == len(COARSE_BUCKETS) == 25
-    assert {le: n for le, n in zip(spec.bounds, cells, strict=False) if n} == {0.25: 2, 5.0: 1}

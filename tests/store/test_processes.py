@@ -1,5 +1,6 @@
 """Forks, spawns, names and directories, in fresh interpreters."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -251,20 +252,49 @@ def test_bad_files_are_skipped_counted_once_and_left_alone(tmp_path, monkeypatch
     contents = [
         b"",
         good[:100],
-        good.replace(b"store 1", b"store 2"),
+        good.replace(b"store 2", b"store 3"),
         good.replace(b"unknown", b"unknowm"),
     ]
     for n, content in enumerate(contents):
-        (tmp_path / f"n-app.{n:016x}.worker").write_bytes(content)
-    os.mkfifo(tmp_path / f"n-app.{'a' * 16}.worker")
-    (tmp_path / f"n-app.{'b' * 16}.worker").symlink_to("missing")
+        (tmp_path / f"n-app~v2.{n:016x}.worker").write_bytes(content)
+    os.mkfifo(tmp_path / f"n-app~v2.{'a' * 16}.worker")
+    (tmp_path / f"n-app~v2.{'b' * 16}.worker").symlink_to("missing")
     (tmp_path / "counter_1.db").write_bytes(b"foreign")
-    (tmp_path / "n-app.merged").write_bytes(b"damaged")
+    (tmp_path / "n-app~v2.merged").write_bytes(b"damaged")
     for _ in range(3):
         page = Scrape(recorder.exporters[0].render())
         assert page.total("ts_inference_requests_total") == 2
         assert page.total("stepwatch_dropped_total", reason="bad_file") == 8
     assert len(list(tmp_path.glob("*.worker"))) == 8
+
+
+@pytest.mark.parametrize(("stem", "version"), [("n-app", b"1"), ("n-app~v3", b"3")])
+def test_files_of_another_format_stay_until_their_server_stops(
+    stem, version, tmp_path, monkeypatch
+):
+    def serve_one_request():
+        with configure(name="app") as recorder, request():
+            pass
+        return Scrape(recorder.exporters[0].render())
+
+    monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
+    content = b"stepwatch store " + version + b"\n" + bytes(range(256))
+    theirs = [tmp_path / f"{stem}.{'a' * 16}.worker", tmp_path / f"{stem}.merged"]
+    for path in theirs:
+        path.write_bytes(content)
+    with theirs[0].open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # as its worker would
+        page = serve_one_request()
+    assert page.total("ts_inference_requests_total") == 1
+    assert page.by("stepwatch_dropped_total", "reason") == {"bad_file": 1, "store_full": 0}
+    assert [path.read_bytes() for path in theirs] == [content] * 2
+
+    (stopped := tmp_path / "stopped").mkdir(0o700)
+    for path in theirs:
+        (stopped / path.name).write_bytes(content)
+    monkeypatch.setenv("STEPWATCH_DIR", str(stopped))
+    assert serve_one_request().total("stepwatch_dropped_total") == 0
+    assert list(stopped.glob(f"{stem}.*")) == []
 
 
 def test_an_unusable_stepwatch_dir_is_a_start_up_error(tmp_path, monkeypatch):

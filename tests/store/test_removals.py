@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from stepwatch import DimensionSchema, configure, instrument, step
-from stepwatch._store import files, histograms, store
+from stepwatch._store import files, store
 from stepwatch.exporters import PrometheusExporter, TorchServeExporter
 from stepwatch.testing import CapturingExporter, FakeClock
 from support import Scrape, answer, call
@@ -133,7 +133,7 @@ def test_no_count_leaves_other_when_there_is_room_again():
     first.serve("b")
     assert first.counts() == {"b": 1, "_other": 1}
     totals = first.store.read(pages=True)
-    [pages] = [totals[s] for s in totals if histograms.is_pages(s) and "request_dur" in s.name]
+    [pages] = [totals[s] for s in totals if s.kind == "pages" and "request_dur" in s.name]
     assert {key[0]: sum(cells) for key, cells in pages.items()} == {"b": 1, "_other": 1}
 
 

@@ -166,8 +166,20 @@ def test_no_series_falls_or_moves_whatever_the_workers_limits(store, seed):
     assert len({b for _, b in last} - {"_other"}) == 3
 
 
+def test_an_earliest_gauge_keeps_a_dead_process_and_ignores_one_that_has_not_set_it(
+    store, tmp_path
+):
+    started = Spec("started", "earliest")
+    store.open()
+    for n, time in enumerate([20, 0, 10]):
+        files.write(tmp_path / f"n-test~v2.{n:016x}.worker", {started: {(): [time]}})
+    with store.lock:
+        store.table(started).set((), 30)
+    assert [store.read()[started] for _ in range(2)] == [{(): [10]}] * 2
+
+
 def test_a_crash_in_mid_merge_counts_nothing_twice(store, tmp_path):
-    dead = tmp_path / f"n-test.{0:016x}.worker"
+    dead = tmp_path / f"n-test~v2.{0:016x}.worker"
     store.open()
     for _ in range(2):  # The second time is the file that the crash did not remove.
         files.write(dead, {COUNTER: {("k",): [5]}})
@@ -175,7 +187,7 @@ def test_a_crash_in_mid_merge_counts_nothing_twice(store, tmp_path):
     assert not dead.exists()
 
 
-def test_a_version_1_file_opens(tmp_path):
+def test_a_version_2_file_opens(tmp_path):
     """Built from the documented layout, and not by our writer."""
 
     def entry(family, text, *cells):
@@ -185,9 +197,10 @@ def test_a_version_1_file_opens(tmp_path):
         )
 
     spec = b'{"name":"h","kind":"histogram","help":"","labels":["key"],"bounds":[0.25,0.5],'
-    spec += b'"limits":[{"labels":["key"],"most":5,"spare":[["a"]]}],"group":"","width":1}'
+    spec += b'"limits":[{"labels":["key"],"max_combinations":5,"reserved":[["a"]]}],'
+    spec += b'"group":"","width":1,"exponential":false}'
     body = entry(0, spec) + entry(32, b'["k"]', 1, 0, 2, 7.5)
-    header = struct.pack("=24sQ", b"stepwatch store 1\n", 32 + len(body))
+    header = struct.pack("=24sQ", b"stepwatch store 2\n", 32 + len(body))
     (tmp_path / "file").write_bytes(header + body + bytes(64))
     assert files.read(tmp_path / "file") == {HISTOGRAM: {("k",): [1, 0, 2, 7.5]}}
 

@@ -1,6 +1,5 @@
-"""Real servers' totals through cleaners, reloads, junk names, full disks and stopped programs."""
+"""Real servers' totals through cleaners, reloads, junk names and full disks."""
 
-import fcntl
 import os
 import shutil
 import signal
@@ -77,7 +76,7 @@ def test_whatever_a_cleaner_removes_comes_back_and_no_scrape_falls(base):
         wait_for_total(server, 50)
         [directory], sent = base.iterdir(), 50
         everything = sorted(file.name for file in directory.iterdir())
-        for pattern in ("*/*.worker", "*/*.merged", "*/*.lock", "*/*.owner", "*"):
+        for pattern in ("*/*.worker", "*/*.merged", "*/*.drops", "*/*.lock", "*/*.owner", "*"):
             time.sleep(1.2)  # Each process opens a new merged file within a second.
             target = next(base.glob(pattern))
             shutil.rmtree(base) if target.is_dir() else target.unlink()
@@ -237,19 +236,3 @@ def test_a_full_disk_with_recycled_workers_shows_in_every_scrape(tmp_path):
         frozen = pages[-1].total(REQUESTS)
         eventually(lambda: scrape_after_a_new_worker().total(REQUESTS) > frozen)
         assert eventually(server.scrape).total(DROPPED, reason="store_full") >= lost[2]
-
-
-@pytest.mark.parametrize("configured", [False, True])
-def test_a_lock_that_another_program_holds_on_the_directory_delays_nothing(base, configured):
-    """Version 0.1.0 takes this lock as it starts, and may be stopped just then."""
-    base.mkdir(0o700)
-    fd = os.open(base, os.O_RDONLY)
-    fcntl.flock(fd, fcntl.LOCK_EX)
-    env = {"STEPWATCH_DIR": str(base)} if configured else {}
-    try:
-        with serve(*GUNICORN, "-w", "2", env=env) as server:
-            eventually(lambda: len(list(base.rglob("*.worker"))) == 2)
-            post_to_each(server, 5)
-            wait_for_total(server, 10)
-    finally:
-        os.close(fd)

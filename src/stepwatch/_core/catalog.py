@@ -9,13 +9,13 @@ from .records import RequestRecord
 
 # KServe's 14 bounds are all among the default ones, so that its histograms can be a view of ours.
 KSERVE_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0)
-# The workers' files keep durations in these, because version 0.1.0 reads no others.
+# The default for the app's own histograms.
 COARSE_BUCKETS = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025),
     *KSERVE_BUCKETS,
     *(15.0, 30.0, 60.0, 120.0, 300.0, 600.0),
 )
-# From 10 ms to 10 s, no bucket's top is more than 1.5 times its bottom.
+# The default for durations. From 10 ms to 10 s, no bound is over 1.5 times the one before it.
 DEFAULT_BUCKETS = tuple(
     sorted((*COARSE_BUCKETS, 0.015, 0.02, 0.035, 0.15, 0.2, 0.35, 1.5, 2.0, 3.5))
 )

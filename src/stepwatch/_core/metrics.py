@@ -63,18 +63,18 @@ class RecorderMetrics:
         labeler = self.labeler
         limits = tuple(VALUE_LIMITS[label] for label in metric.labels if label in VALUE_LIMITS)
         is_duration = metric.kind == "histogram" and metric.unit == "s"
+        bounds = metric.buckets or ((buckets or catalog.DEFAULT_BUCKETS) if is_duration else ())
         spec = Spec(
             metric.prometheus_name,
             "sum" if metric.kind == "gauge" else metric.kind,
             metric.help,
             (*(labeler.names if metric.per_model else labeler.host_labels), *metric.labels),
-            metric.buckets or ((buckets or catalog.COARSE_BUCKETS) if is_duration else ()),
+            bounds,
             (labeler.label_set_limit, *limits) if metric.per_model else limits,
             group,
+            exponential=is_duration,
         )
-        if not is_duration:
-            return self.store.table(spec)
-        return self.store.duration_table(spec, metric.buckets or buckets or catalog.DEFAULT_BUCKETS)
+        return self.store.table(spec)
 
 
 def check_name(name: object) -> str | None:

@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable
 from itertools import pairwise
 
-from .._core.catalog import COARSE_BUCKETS, DEFAULT_BUCKETS
 from .._core.faults import Faults
 from .._store import Spec, Totals, histograms
 from .family import Exponential, Family
@@ -39,18 +38,12 @@ def families_from(
     for spec in stored:
         shown = chosen.get(spec.name)
         if shown and shown.kind == spec.kind:
-            family = families[spec.name]
-            is_split = (spec.bounds, shown.bounds) == (COARSE_BUCKETS, DEFAULT_BUCKETS)
-            if is_split:
-                for values, cells in histograms.split_rows(totals, spec, shown.bounds):
-                    family.add(spec.labels, values, cells)
-            else:
-                convert = converter(spec, shown.bounds)
-                for values, cells in totals[spec].items():
-                    family.add(spec.labels, values, convert(cells))
-            if totals.has_pages and histograms.has_pages(shown):
+            family, convert = families[spec.name], converter(spec, shown.bounds)
+            for values, cells in totals[spec].items():
+                family.add(spec.labels, values, convert(cells))
+            if totals.has_pages and spec.exponential:
                 _add_exponential(family, totals, spec)
-            if is_split or shown.bounds == spec.bounds:
+            if shown.bounds == spec.bounds:
                 continue
         if spec in totals.live:
             faults.report(
@@ -61,15 +54,13 @@ def families_from(
     return families
 
 
-def _add_exponential(family: Family, totals: Totals, row: Spec) -> None:
-    """Add a stored histogram's exponential buckets. One that version 0.1.0 wrote has none."""
+def _add_exponential(family: Family, totals: Totals, spec: Spec) -> None:
+    """Add a stored histogram's exponential buckets."""
     series = family.exponential = family.exponential or {}
-    if not histograms.has_pages(row):
-        return
-    for values, cells in totals[row].items():
-        series.setdefault((row.labels, values), Exponential()).sum += cells[-1]
-    for values, cells in totals.get(histograms.pages_of(row), {}).items():
-        if histogram := series.get((row.labels, values[:-1])):
+    for values, cells in totals[spec].items():
+        series.setdefault((spec.labels, values), Exponential()).sum += cells[-1]
+    for values, cells in totals.get(histograms.pages_of(spec), {}).items():
+        if histogram := series.get((spec.labels, values[:-1])):
             histogram.pages.append((int(values[-1]) * histograms.PAGE_SIZE, cells))
 
 

@@ -11,8 +11,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from . import files
-from .common import CommonFile
-from .histograms import is_pages
+from .drops import DropsFile
 from .locks import FileLock, is_at, is_locked
 from .merged import MergedFile
 from .removals import REMOVALS, Contents, Removal
@@ -26,24 +25,32 @@ _MAX_UNMERGED_FILES = 8
 
 
 class Directory:
-    """The files that carry one recorder name. Readers take turns, by a lock that none waits for."""
+    """The files that carry one recorder name. Readers take turns, by a lock that none waits for.
+
+    The files' names also carry the format's version. So during a reload that changes the release,
+    the workers of each format keep to their own files.
+    """
 
     def __init__(self, path: Path, name: str, warn: Callable[[str], None]) -> None:
         self.path = path
         self.name = name
         self._warn = warn
+        self._stem = stem = f"{name}~v{files.VERSION}"
         # Random, because processes in two containers can have one pid.
-        self.own_file = path / f"{name}.{secrets.token_hex(8)}.worker"
-        self.common = CommonFile(path / f"{name}{files.COMMON_SUFFIX}")
-        self._merged = MergedFile(path / f"{name}.merged")
-        self._lock_path = path / f"{name}.lock"
-        self._removal_name = re.compile(rf"{re.escape(name)}~removal-([0-9a-f]+)\.lock")
+        self.own_file = path / f"{stem}.{secrets.token_hex(8)}.worker"
+        self.drops = DropsFile(path / f"{stem}.drops")
+        self._merged = MergedFile(path / f"{stem}.merged")
+        self._lock_path = path / f"{stem}.lock"
+        self._removal_name = re.compile(rf"{re.escape(stem)}\.([0-9a-f]+)\.removal")
+        self._worker_of_another_format = re.compile(
+            rf"{re.escape(name)}(?!~v{files.VERSION}\.)(~v\d+)?\.\w+\.worker"
+        )
         self._thread_lock = threading.Lock()
         self._missing_since: dict[str, float] = {}
         self._readers: dict[str, files.Reader] = {}
         self._last_workers: set[str] = set()
         self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS_FOR_DEAD_WORKERS
-        self.common.refresh()
+        self.drops.refresh()
         self._merged.refresh()
 
     def in_use(self) -> bool:
@@ -68,8 +75,8 @@ class Directory:
 
     def maintain(self) -> None:
         """Keep the files from looking unused, and merge those of workers that have died."""
-        self.common.refresh()
-        for path in (self.own_file, self.common.path, self._merged.path, self._lock_path):
+        self.drops.refresh()
+        for path in (self.own_file, self.drops.path, self._merged.path, self._lock_path):
             with suppress(FileNotFoundError):
                 os.utime(path)
         # The lock is taken only when there is work, since a scrape must wait for whoever holds it.
@@ -102,7 +109,7 @@ class Directory:
         return {match[1] for match in matches if match}
 
     def _removal_path(self, id: str) -> Path:
-        return self.path / f"{self.name}~removal-{id}.lock"  # No other suffix suits version 0.1.0.
+        return self.path / f"{self._stem}.{id}.removal"
 
     def read(self, *, pages: bool = False) -> Totals | None:
         """Return the totals of every process, live or dead, and merge the dead ones' files.
@@ -152,7 +159,10 @@ class Directory:
         current += [limits.apply(name, each) for name, each in live.items()]
         past += [limits.apply(name, without_live_gauges(each)) for name, each in dead.items()]
         if new_bad := sorted(bad - self._merged.files_in_state("bad")):
-            self._warn(f"Skipping damaged or foreign files in {self.path}: {new_bad[:10]!r}")
+            self._warn(
+                f"Skipping files in {self.path} that are damaged, foreign or in another release's "
+                f"format: {new_bad[:10]!r}"
+            )
             past.append(dropped("bad_file", len(new_bad)))
         if missing:
             self._warn(f"Files were removed from {self.path}, and their numbers are lost.")
@@ -170,10 +180,10 @@ class Directory:
                 past = [numbers]
                 for name in merged:
                     (self.path / name).unlink()
-        self.common.refresh()
-        parts = [*past, *current, dropped("store_full", self.common.dropped)]
+        self.drops.refresh()
+        parts = [*past, *current, dropped("store_full", self.drops.count)]
         if not pages:
-            parts = [{spec: each[spec] for spec in each if not is_pages(spec)} for each in parts]
+            parts = [{spec: each[spec] for spec in each if spec.kind != "pages"} for each in parts]
         return Totals(total(parts), (spec for each in current for spec in each), has_pages=pages)
 
     def _may_come_back(self, missing: set[str]) -> bool:
@@ -187,13 +197,15 @@ class Directory:
         """Return the live workers' numbers, the dead ones' (oldest first) and the bad files."""
         live, dead = {}, {}
         bad = {name for name in listing if not files.OUR_NAMES.fullmatch(name)}
-        paths = [self.path / name for name in listing - bad if name.startswith(f"{self.name}.")]
+        bad.update(filter(self._worker_of_another_format.fullmatch, listing))
+        ours = [name for name in listing - bad if name.startswith(f"{self._stem}.")]
+        paths = [self.path / name for name in ours if name.endswith((".worker", ".new"))]
         for path in sorted(paths, key=lambda path: path.lstat().st_mtime_ns):
             if path.suffix == ".new" and time.time() - path.lstat().st_mtime > 60:
                 path.unlink()  # Its process was killed while making it.
             elif path.suffix == ".worker":
                 try:
-                    # In this order: once the lock is free, the content is final.
+                    # The lock is checked before the read: once it is free, the content is final.
                     if path.is_file() and not path.is_symlink() and is_locked(path):
                         live[path.name] = self._reader(path).read(pages=pages)
                     else:
@@ -211,4 +223,4 @@ class Directory:
         return reader
 
     def _workers(self) -> set[str]:
-        return {path.name for path in self.path.glob(f"{self.name}.*.worker")}
+        return {path.name for path in self.path.glob(f"{self._stem}.*.worker")}

@@ -1,4 +1,4 @@
-"""The file format, version 1. docs/store.md describes it.
+"""The file format, version 2. docs/store.md describes it.
 
 A file is a header and a run of entries, and only ever grows. A writer fills an entry in before it
 moves the header's end mark past it, so a reader needs no lock.
@@ -22,18 +22,19 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from .histograms import is_pages
 from .limits import Limit, Values
 from .locks import FileLock
 from .removals import REMOVALS, Contents, Removal
 from .spec import Snapshot, Spec
 
-MAGIC = b"stepwatch store 1\n".ljust(24, b"\0")
+VERSION = 2
+_MAGIC_OF_ANY_VERSION = b"stepwatch store "
+MAGIC = (_MAGIC_OF_ANY_VERSION + b"%d\n" % VERSION).ljust(24, b"\0")
 MAX_BYTES = 256 * 2**20
 
-# Version 0.1.0 counts a file with any other name as foreign, so new kinds of file must fit this.
-OUR_NAMES = re.compile(r"[\w%+~-]+(\.[0-9a-f]{16}\.(worker|new)|\.(merged|next|lock|owner))")
-COMMON_SUFFIX = "~common.lock"
+OUR_NAMES = re.compile(
+    r"[\w%+~-]+(\.[0-9a-f]{16}\.(worker|new|removal|next)|\.(merged|next|lock|owner)|~v\d+\.drops)"
+)
 
 _HEADER = struct.Struct("=24sQ")  # magic, end of the last whole entry
 _ENTRY = struct.Struct("=QII")  # offset of the family's entry (0: is one), text size, text CRC
@@ -61,11 +62,7 @@ def _packed(cells: list[float]) -> bytes:
 
 
 def _family_entry(spec: Spec) -> bytes:
-    limits = [
-        {"labels": limit.labels, "most": limit.max_combinations, "spare": limit.reserved}
-        for limit in spec.limits
-    ]
-    return _entry(0, {**vars(spec), "limits": limits})
+    return _entry(0, {**vars(spec), "limits": [*map(vars, spec.limits)]})
 
 
 class Writer:
@@ -189,7 +186,7 @@ class Reader:
             if magic != MAGIC or not _HEADER.size <= end <= os.fstat(self.fd).st_size:
                 raise ValueError("bad header")
             data = os.pread(self.fd, end, 0)
-            index, self._index = self._index, None  # It is kept only if all goes well.
+            index, self._index = self._index, None  # An error must not leave half an index.
             if index is None or (pages and not index.has_pages):
                 index = _Index(has_pages=pages)
             index.extend(data, max_families)
@@ -200,9 +197,15 @@ class Reader:
             raise BadFileError from error
 
 
-def read(path: Path, *, pages: bool = True) -> Contents:
+def read(path: Path) -> Contents:
     """Return what a file holds. Raises BadFileError unless it is whole and in our format."""
-    return Reader(path).read(pages=pages)
+    return Reader(path).read()
+
+
+def is_of_any_version(path: Path) -> bool:
+    """Tell whether a file begins as ours do, in this version of the format or in another."""
+    reader = Reader(path)
+    return os.pread(reader.fd, len(_MAGIC_OF_ANY_VERSION), 0) == _MAGIC_OF_ANY_VERSION
 
 
 class _Index:
@@ -235,7 +238,7 @@ class _Index:
                 values = _parse_values(data[text_end - size : text_end], crc)
                 if len(values) != len(spec.labels):
                     raise ValueError("bad series")
-                if spec.group == REMOVALS.group:
+                if spec.kind == "index" and spec == REMOVALS:
                     removal = Removal(*values)
                     self.removed[removal] = removal.take_from(self.series)
                 else:
@@ -245,7 +248,7 @@ class _Index:
         self._end = offset
 
     def _add_family(self, offset: int, spec: Spec) -> None:
-        is_wanted = self.has_pages or not is_pages(spec)
+        is_wanted = self.has_pages or spec.kind != "pages"
         series = self.series.setdefault(spec, {}) if is_wanted else None
         self._families[offset] = spec, 8 * spec.cells, series
 
@@ -260,12 +263,12 @@ def _contents(data: bytes, index: _Index, pages: bool) -> Contents:
         for at in positions.values():
             if unusual(1, at, at + width) >= 0:
                 _check_cells(spec, doubles[at : at + width])
-        if is_pages(spec):  # There are many, and as arrays they take a quarter of the memory.
+        if spec.kind == "pages":  # There are many, and arrays take a quarter of the memory.
             return {values: doubles[at : at + width] for values, at in positions.items()}
         return {values: doubles[at : at + width].tolist() for values, at in positions.items()}
 
     def snapshot_of(series: _Positions) -> Snapshot:
-        wanted = [spec for spec in series if spec != REMOVALS and (pages or not is_pages(spec))]
+        wanted = [spec for spec in series if spec != REMOVALS and (pages or spec.kind != "pages")]
         return {spec: cells_of(spec, series[spec]) for spec in wanted}
 
     removed = {removal: snapshot_of(series) for removal, series in index.removed.items()}
@@ -274,7 +277,9 @@ def _contents(data: bytes, index: _Index, pages: bool) -> Contents:
 
 def _check_cells(spec: Spec, cells: Sequence[float]) -> None:
     # How many cells, from the first on, can never be negative. A histogram's sum can be.
-    counts = {"counter": spec.cells, "histogram": spec.cells - 1}.get(spec.kind)
+    counts = {"counter": spec.cells, "pages": spec.cells, "histogram": spec.cells - 1}.get(
+        spec.kind
+    )
     if not isfinite(sum(cells)) or (counts and min(cells[:counts]) < 0):
         raise ValueError("bad series")
 
@@ -291,9 +296,12 @@ def _parse_spec(text: bytes, crc: int) -> Spec:
     if zlib.crc32(text) != crc:
         raise ValueError("bad checksum")
     fields = json.loads(text)
-    fields["labels"], fields["bounds"] = tuple(fields["labels"]), tuple(fields["bounds"])
-    fields["limits"] = tuple(
-        Limit(tuple(limit["labels"]), limit["most"], tuple(map(tuple, limit["spare"])))
-        for limit in fields["limits"]
-    )
-    return Spec(**fields)
+    fields["limits"] = [Limit(**_with_tuples(limit)) for limit in fields["limits"]]
+    return Spec(**_with_tuples(fields))
+
+
+def _with_tuples(value: Any) -> Any:
+    """Turn the lists of parsed JSON back into tuples."""
+    if isinstance(value, dict):
+        return {key: _with_tuples(each) for key, each in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

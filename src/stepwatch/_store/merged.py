@@ -21,8 +21,7 @@ _REVISION = Spec("revision", "counter", group="directory")
 #            have left it behind.
 #   bad:     a damaged or foreign file that has been counted
 #   applied: the id of a removal whose series have left this file, but not yet every worker's
-# When version 0.1.0 writes the file, it keeps the revision, puts the index last and omits "live".
-_INDEX = Spec("files", "counter", labels=("file", "state"), group="directory", width=0)
+_INDEX = Spec("files", "index", labels=("file", "state"), group="directory")
 
 # Each process looks at the file about once a second.
 _SECONDS_FOR_NEWER_COPY = 1.5
@@ -65,14 +64,14 @@ class MergedFile:
         revision = head.get(_REVISION, {}).get((), [0.0])[0]
         if revision < self._revision:
             return False
-        if revision == self._revision and _named(head, "live"):  # A process has put it back.
+        if revision == self._revision:  # The file was removed, and a process has put it back.
             self._restored_at = time.monotonic()
         self._reader, self._content, self._revision = reader, None, revision
         self.live_files = _named(head, "live")
         return True
 
     def read(self) -> Snapshot:
-        """Return a copy of the numbers. Repair the file."""
+        """Return a copy of the numbers, and put the file back if it is missing or damaged."""
         in_place = self.refresh()
         try:
             if self._content is None and self._reader:

@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 from .limits import Values
 from .spec import Snapshot, Spec
 
-# In a file, each of these series removes the matching series that come before it. It is a gauge so
-# that version 0.1.0, which knows nothing of it, forgets it with its process.
-REMOVALS = Spec("removals", "sum", labels=("id", "selectors"), group="removals", width=0)
+# In a file, each of these series removes the matching series that come before it.
+REMOVALS = Spec("removals", "index", labels=("id", "selectors"))
 
 _T = TypeVar("_T")
 
@@ -21,7 +20,7 @@ Selector = Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class Removal:
-    """One request. `selectors` is a list of them in JSON, and a series need match only one."""
+    """One request. `selectors` is a JSON list of `Selector`s, of which a series must match one."""
 
     id: str
     selectors: str
@@ -31,7 +30,7 @@ class Removal:
         return json.loads(self.selectors)
 
     def select(self, labels: Values, series: Iterable[Values]) -> set[Values]:
-        """Return those of some series, given by their values for `labels`, that it removes."""
+        """Return the series that this removes. Each is given by its values for `labels`."""
         selected: set[Values] = set()
         for selector in self._selectors:
             if all(label in labels for label in selector):

@@ -82,7 +82,7 @@ class ServerDirectory:
 
 
 def _users_directory() -> Path:
-    # Memory comes before /tmp: it cannot stall, and containers with a read-only root have it.
+    # /dev/shm comes before /tmp: it cannot stall, and containers with a read-only root have it.
     errors = []
     user = os.geteuid() if SUPPORTED else 0
     for root in filter(None, [os.environ.get("TMPDIR"), "/dev/shm", "/tmp"]):
@@ -134,10 +134,10 @@ def _clear_numbers_if_stopped(path: Path) -> None:
     if _has_stopped(listing):
         for file in listing:
             with suppress(files.BadFileError, FileNotFoundError):
-                if file.suffix in (".worker", ".merged"):
-                    files.read(file)  # A damaged or newer file is left for the user to see.
-                    file.unlink()
-                elif file.name.endswith(files.COMMON_SUFFIX):
+                # A damaged file is left for the user to see. Lock files hold nothing, and a
+                # process that is starting may already be using one.
+                has_header = file.suffix in (".worker", ".merged", ".removal")
+                if file.suffix == ".drops" or (has_header and files.is_of_any_version(file)):
                     file.unlink()
 
 

@@ -18,33 +18,47 @@ class Spec:
     |-----------|----------------------------------------------|-------------------------|
     | counter   | `width` totals                               | added, dead ones too    |
     | histogram | a count for each bound and +Inf; the sum     | added, dead ones too    |
+    | pages     | `width` exponential buckets of a histogram   | added, dead ones too    |
     | sum, max  | the value                                    | over live ones          |
-    | latest    | the Unix time of the write; `width` values   | newest, dead ones too   |
+    | latest    | the time of the write; `width` values        | newest, dead ones too   |
+    | earliest  | a Unix time, or 0 until it is set            | earliest, dead ones too |
+    | index     | none: the label values are the store's notes | not combined            |
 
     Bucket counts are not cumulative and there is no cell for their total, so a reader that takes
-    no lock still finds buckets and count in agreement. `group` keeps apart families of one name.
-    A histogram's `width` says whether it has exponential buckets too: see `histograms.py`.
+    no lock still finds buckets and count in agreement.
+
+    Attributes:
+        group: Keeps apart families of one name.
+        exponential: Whether a histogram also counts in exponential buckets, in a family of pages.
     """
 
     name: str
-    kind: Literal["counter", "histogram", "sum", "max", "latest"]
+    kind: Literal["counter", "histogram", "pages", "sum", "max", "latest", "earliest", "index"]
     help: str = field(default="", compare=False)
     labels: Values = ()
     bounds: tuple[float, ...] = ()
     limits: tuple[Limit, ...] = field(default=(), compare=False)
     group: str = ""
     width: int = 1
+    exponential: bool = False
 
     @property
     def is_cumulative(self) -> bool:
-        """Whether this is a counter or a histogram, and not a gauge."""
+        """Whether this is a counter or a histogram."""
         return self.kind in ("counter", "histogram")
+
+    @property
+    def outlives_process(self) -> bool:
+        """Whether a process's share still counts once the process is dead."""
+        return self.kind not in ("sum", "max")
 
     @property
     def cells(self) -> int:
         """The number of doubles in each series."""
         if self.kind == "histogram":
             return len(self.bounds) + 2
+        if self.kind == "index":
+            return 0
         return self.width + (self.kind == "latest")
 
 

@@ -14,7 +14,6 @@ from contextlib import suppress
 from .directory import Directory
 from .files import Writer
 from .forks import watch_forks
-from .histograms import is_pages, pages_of, row_of, splits_of, with_pages
 from .identity import Identity
 from .limits import Values
 from .locks import SUPPORTED, FileLock
@@ -70,7 +69,8 @@ class Store:
         self._server: ServerDirectory | None = None
         self._directory: Directory | None = None
         self._writer: Writer | None = None
-        self._failed = self._full = False  # Each holds until the next attempt.
+        # Whether the last attempt to write the file failed, and whether that was for lack of space.
+        self._failed = self._full = False
         self._not_in_file: deque[tuple[Table, Values]] = deque()
         self._uncounted_drops = 0
         # The removals that were carried out here and may not be complete, with what each took.
@@ -92,22 +92,6 @@ class Store:
     def specs(self) -> list[Spec]:
         """Return the families that this process has a table for."""
         return list(self._tables)
-
-    def duration_table(self, spec: Spec, bounds: tuple[float, ...]) -> Table:
-        """Return the table of a histogram that also counts in exponential buckets.
-
-        `bounds` are the classic buckets that can be read from it: those of `spec`, or more.
-        """
-        table = self.table(with_pages(spec))
-        table.add_finer_tables(
-            self.table(pages_of(table.spec)), self.table(splits_of(table.spec, bounds))
-        )
-        return table
-
-    def now(self) -> float:
-        """Return a time close to Unix time, on which the server's processes agree."""
-        offset = self._directory.common.clock_offset if self._directory else None
-        return time.time() if offset is None else offset + time.monotonic()
 
     def drop(self, reason: str, count: int = 1) -> None:
         """Count something in `stepwatch_dropped_total`."""
@@ -153,7 +137,7 @@ class Store:
             own = {
                 spec: {values: list(cells) for values, cells in list(table.series.items())}
                 for spec, table in list(self._tables.items())
-                if table.series and (pages or not is_pages(spec))
+                if table.series and (pages or spec.kind != "pages")
             }
         return Totals(own, live=own, has_pages=pages)
 
@@ -181,7 +165,8 @@ class Store:
         return found
 
     def _exchange_removals(self, directory: Directory) -> None:
-        # Ours are announced first. If a scrape lacked only our part of a series, that would fall.
+        # A removal is announced before it is carried out here. Otherwise a scrape could lack only
+        # this process's share of a series, and the series would seem to fall.
         try:
             while self._unannounced:
                 directory.announce(self._unannounced[0])
@@ -220,7 +205,8 @@ class Store:
             self._removals = {r: taken for r, taken in self._removals.items() if r.id in under_way}
             old = None if self._failed else self._writer
             if old and len(old.removals - self._removals.keys()) >= _REMOVALS_BETWEEN_REWRITES:
-                # It stays locked: a reader that has just opened it must not take us for dead.
+                # The old file stays locked, or a reader that has just opened it would take this
+                # process for dead.
                 self._replaced_writer = old
                 self._replace_file(directory, old)
 
@@ -229,6 +215,7 @@ class Store:
         self.open()
         if self._directory is None:
             return None
+        # The name has no format in it, so that workers of two releases elect only one between them.
         lock = FileLock(self._directory.path / f"{self._directory.name}~{job}.lock")
         with self.lock:
             self._elections.add(lock)
@@ -287,7 +274,7 @@ class Store:
         if self._writer and directory.own_file.exists():
             self._move_to_file(self._writer)
         else:
-            self._carry_out_new_removals(directory)  # First, so that they take nothing newer.
+            self._carry_out_new_removals(directory)  # Before any series is written.
             self._replace_file(directory)
         self._failed = self._full = False
         self._count_drops(0)
@@ -299,7 +286,7 @@ class Store:
         tables = list(self._tables.values())
         self._not_in_file = deque((table, key) for table in tables for key in list(table.series))
         try:
-            self._count_drops(0)  # This makes the cell for them, while there is still space.
+            self._count_drops(0)  # Makes the cell that counts drops, while there is still space.
             self._move_to_file(writer)
         except OSError:
             self._uncounted_drops += len(self._not_in_file)  # Scrapes lack these series for now.
@@ -327,8 +314,8 @@ class Store:
             except OSError as error:
                 self._note_failure(error)
         # A gauge is kept in memory: with a rise dropped, the fall after it would make it negative.
-        # So are the finer counts of a value that its histogram's row has already taken.
-        if self._full and table.spec.is_cumulative and not row_of(table.spec):
+        # So is a page, because its histogram's classic buckets have already counted the value.
+        if self._full and table.spec.is_cumulative:
             self._count_drops(1)
             return None
         self._not_in_file.append((table, values))
@@ -339,7 +326,7 @@ class Store:
         if self._writer and (not self._failed or ("store_full",) in self._dropped.series):
             self.drop("store_full", self._uncounted_drops)
             self._uncounted_drops = 0
-        elif self._directory and self._directory.common.add_dropped(self._uncounted_drops):
+        elif self._directory and self._directory.drops.add(self._uncounted_drops):
             self._uncounted_drops = 0
 
     def _note_failure(self, error: OSError) -> None:

@@ -1,9 +1,10 @@
 """One family's cells in one process."""
 
+import time
 from bisect import bisect_left
 from typing import Any, Protocol, TypeAlias
 
-from .histograms import layout, page_label
+from .histograms import layout, pages_of
 from .limits import Values
 from .spec import Spec
 
@@ -15,14 +16,14 @@ def cells_in_memory(spec: Spec) -> Cells:
     return memoryview(bytearray(8 * spec.cells)).cast("d")
 
 
-# Takes the counts that a histogram has no place for. It is never read.
-_UNUSED = memoryview(bytearray(8)).cast("d")
+# Stands in for the page of a histogram that has no exponential buckets. It is never read.
+_NO_PAGE = memoryview(bytearray(8)).cast("d")
 
 
 class _Store(Protocol):
     def open(self) -> None: ...
 
-    def now(self) -> float: ...
+    def table(self, spec: Spec) -> "Table": ...
 
     def allocate(self, table: "Table", values: Values) -> "Cells | None": ...
 
@@ -35,37 +36,19 @@ class Table(dict[Key, Cells]):
     saves joining tuples for each update.
     """
 
-    __slots__ = (
-        "_edges",
-        "_histograms",
-        "_pages",
-        "_pages_with_splits",
-        "_places",
-        "_splits",
-        "_store",
-        "bounds",
-        "series",
-        "spec",
-    )
+    __slots__ = ("_bounds", "_histograms", "_pages", "_places", "_store", "series", "spec")
 
     def __init__(self, store: _Store, spec: Spec) -> None:
         self._store = store
         self.spec = spec
         self.series: dict[Values, Cells] = {}  # the same cells, by flat keys
-        # For `observe`: the row, the page and the splits, by key and then by page.
-        self._histograms: dict[Key, dict[int, tuple[Cells, Cells, Cells]]] = {}
-        self._pages: Table | None = None
-        # The classic buckets that can be read: the row's, and those of its splits.
-        self.bounds = spec.bounds if spec.kind == "histogram" else ()
-        self._edges, self._places, _ = layout(self.bounds, self.bounds, False)
-
-    def add_finer_tables(self, pages: "Table", splits: "Table") -> None:
-        """Make `observe` count each value in these as well."""
-        self._pages, self._splits = pages, splits
-        pages._histograms = splits._histograms = self._histograms  # It holds their cells too.
-        self.bounds = tuple(sorted(splits.spec.bounds))
-        found = layout(self.spec.bounds, self.bounds, True)
-        self._edges, self._places, self._pages_with_splits = found
+        # For `observe`: the classic buckets and a page, by key and then by the page's power of two.
+        self._histograms: dict[Key, dict[int, tuple[Cells, Cells]]] = {}
+        self._bounds, self._places = layout(spec.bounds, spec.exponential)
+        self._pages = None
+        if spec.kind == "histogram" and spec.exponential:
+            self._pages = store.table(pages_of(spec))
+            self._pages._histograms = self._histograms  # So a page that moves clears this cache.
 
     def forget_cached_cells(self) -> None:
         """Look every series up in `series` again, because its cells have moved."""
@@ -90,33 +73,27 @@ class Table(dict[Key, Cells]):
 
     def observe(self, key: Key, value: float) -> None:
         """Add a value to a histogram."""
-        page, cell, bucket, split = self._places[bisect_left(self._edges, value)]
+        power, cell, bucket = self._places[bisect_left(self._bounds, value)]
         try:
-            row, counts, splits = self._histograms[key][page]
+            classic, page = self._histograms[key][power]
         except KeyError:
-            if (found := self._find_histogram(key, page)) is None:
+            if (found := self._find_histogram(key, power)) is None:
                 return
-            row, counts, splits = found
-        row[bucket] += 1.0
-        row[-1] += value
-        counts[cell] += 1.0
-        if split is not None:
-            splits[split] += 1.0
+            classic, page = found
+        classic[bucket] += 1.0
+        classic[-1] += value
+        page[cell] += 1.0
 
-    def _find_histogram(self, key: Key, page: int) -> tuple[Cells, Cells, Cells] | None:
-        if (row := self._find(key)) is None:
+    def _find_histogram(self, key: Key, power: int) -> tuple[Cells, Cells] | None:
+        if (classic := self._find(key)) is None:
             return None
-        counts = splits = _UNUSED
-        if self._pages is not None:
-            counts = self._pages[*key, page_label(page)]
-            if page in self._pages_with_splits:
-                splits = self._splits[key]
-        self._histograms.setdefault(key, {})[page] = row, counts, splits
-        return row, counts, splits
+        page = _NO_PAGE if self._pages is None else self._pages[*key, str(power)]
+        self._histograms.setdefault(key, {})[power] = classic, page
+        return classic, page
 
     def set(self, key: Key, value: float) -> None:
         """Set a gauge."""
         cells = self[key]
         cells[-1] = value
         if self.spec.kind == "latest":
-            cells[0] = self._store.now()
+            cells[0] = time.monotonic()  # All processes share this clock, and it never steps back.

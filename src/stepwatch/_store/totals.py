@@ -8,7 +8,7 @@ is rounded up.
 from collections.abc import Callable, Container, Iterable, Sequence
 from math import fsum, inf, nextafter
 
-from .histograms import row_of
+from .histograms import histogram_of
 from .limits import LabelLimiter, Limit, Values
 from .spec import Snapshot, Spec, dropped
 
@@ -29,11 +29,7 @@ def merge(snapshots: Iterable[Snapshot]) -> Snapshot:
 
 def without_live_gauges(snapshot: Snapshot) -> Snapshot:
     """Return the part of a process's numbers that outlives it."""
-    return {spec: series for spec, series in snapshot.items() if _outlives_process(spec)}
-
-
-def _outlives_process(spec: Spec) -> bool:
-    return spec.kind not in ("sum", "max")
+    return {spec: series for spec, series in snapshot.items() if spec.outlives_process}
 
 
 class ServerLimits:
@@ -64,7 +60,7 @@ class ServerLimits:
         moves = {
             spec: self._decide(spec, series, self._known(file, spec, series))
             for spec, series in snapshot.items()
-            if spec.limits and _outlives_process(spec) and not row_of(spec)
+            if spec.limits and spec.outlives_process
         }
         within, folded = self._fold(file, snapshot, moves)
         return total([within, *folded]) if folded else snapshot
@@ -95,7 +91,7 @@ class ServerLimits:
             return snapshot, []
         within, folded = dict(snapshot), [dropped("merged_series_folded", count)]
         for spec, series in snapshot.items():
-            row = row_of(spec) or spec  # A histogram's pages and splits go where its row goes.
+            row = histogram_of(spec) if spec.kind == "pages" else spec
             if row_moves := moves.get(row):
                 self._moves.setdefault((file, row), {}).update(row_moves)
                 within[spec], size = dict(series), len(row.labels)
@@ -130,8 +126,8 @@ class ServerLimits:
 def _folds_of(spec: Spec) -> Spec:
     """Return the family whose series say which of a file's series were folded, and into what."""
     labels = [f"{side}_{label}" for side in ("from", "to") for label in spec.labels]
-    group = f"{_FOLDS}{spec.kind}:{spec.width}:{spec.group}"
-    return Spec(spec.name, "counter", "", (*labels, "file"), spec.bounds, group=group, width=0)
+    group = f"{_FOLDS}{spec.kind}:{spec.width}:{spec.exponential}:{spec.group}"
+    return Spec(spec.name, "index", "", (*labels, "file"), spec.bounds, group=group)
 
 
 def _is_folds(spec: Spec) -> bool:
@@ -150,7 +146,11 @@ def _combine(snapshots: Iterable[Snapshot], add: _Sum) -> Snapshot:
         if spec.kind in ("max", "latest"):
             # The first cell of a `latest` gauge is its time, so the largest row is the newest.
             return {values: max(rows) for values, rows in family.items()}
-        add_cells = fsum if row_of(spec) else add  # Whole numbers need no rounding.
+        if spec.kind == "earliest":
+            return {
+                values: min(filter(any, rows), default=rows[0]) for values, rows in family.items()
+            }
+        add_cells = fsum if spec.kind == "pages" else add  # Whole numbers need no rounding.
         return {
             values: rows[0] if len(rows) == 1 else list(map(add_cells, zip(*rows, strict=True)))
             for values, rows in family.items()

@@ -33,7 +33,7 @@ _SPECS = {
     **{name: Spec(name, "counter", "", labels, group=_GROUP) for name, labels in _COUNTERS.items()},
     # A series for each process, so that one with two recorders of the same name counts once.
     **{name: Spec(name, "max", labels=("process",), group=_GROUP) for name in _GAUGES},
-    _START_TIME: Spec(_START_TIME, "latest", group=_GROUP),
+    _START_TIME: Spec(_START_TIME, "earliest", group=_GROUP),
 }
 NAMES = frozenset(_SPECS)
 
@@ -78,9 +78,7 @@ class ProcessMetrics:
             for name, labels, value, *_ in samples:
                 table, key = self._tables[name], tuple(labels.values())
                 if name == _START_TIME:
-                    # The largest first cell wins, so this keeps the earliest start, from which
-                    # the counters run.
-                    table[key][0], table[key][1] = -value, value
+                    table.set(key, value)
                 elif name in _GAUGES:
                     table.set((_this_process.id,), value)
                 elif (increase := value - counted.get((name, key), 0.0)) >= 0:

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry
@@ -102,8 +101,8 @@ class PrometheusExporter(page.ScrapedExporter):
         # A step inside another of the same KServe name is shown with the rest. It is kept apart so
         # that KServe's histograms can leave it out.
         self._inner_steps = metrics.table(catalog.STEP_DURATION, self._buckets, group="inner")
-        self._step_exemplars = store.table(_exemplars.spec_for(_shown(self._steps)))
-        self._request_exemplars = store.table(_exemplars.spec_for(_shown(self._requests)))
+        self._step_exemplars = store.table(_exemplars.spec_for(self._steps.spec))
+        self._request_exemplars = store.table(_exemplars.spec_for(self._requests.spec))
         # TorchServe's three counters are one row, so that a request looks them up once.
         labels, limits = metrics.labeler.names[:3], (metrics.labeler.model_limit,)
         self._legacy = store.table(Spec("ts", "counter", "", labels, (), limits, "legacy", width=3))
@@ -191,13 +190,13 @@ class PrometheusExporter(page.ScrapedExporter):
         metrics = self._metrics
         assert metrics is not None
         tables = *self._tables.values(), *metrics.process_tables.values()
-        declared = *map(_shown, tables), DROPPED
+        declared = *(table.spec for table in tables), DROPPED
         stored = [spec for spec in totals if spec.group in ("", "inner", "app")]
         families = families_from(totals, declared, stored, metrics.faults)
         _zeros.add_errors(families[self._requests.spec.name])
         _zeros.add_app_counters(families, metrics)
         if self._openmetrics:
-            for spec in map(_shown, (self._steps, self._requests)):
+            for spec in (self._steps.spec, self._requests.spec):
                 families[spec.name].exemplars = _exemplars.read(totals, spec)
         yield from families.values()
         if self._kserve_names:
@@ -228,8 +227,3 @@ class PrometheusExporter(page.ScrapedExporter):
                     family = families[_kserve.NAMES[values[-1]]]
                     family.add(spec.labels[:-1], values[:-1], convert(series[values]))
         return families.values()
-
-
-def _shown(table: Table) -> Spec:
-    """Return a table's family with the buckets that a scrape shows."""
-    return replace(table.spec, bounds=table.bounds)

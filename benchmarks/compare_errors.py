@@ -18,7 +18,6 @@ from stepwatch._report.compare.pairing import pair
 from stepwatch._report.read.reader import Reader
 from stepwatch._report.read.scrape import ACCEPT
 from stepwatch._report.wording.compare import verdict
-from stepwatch._scrape import page
 from stepwatch._scrape.formats import choose_format
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.testing import FakeClock
@@ -120,7 +119,7 @@ def as_scrape(requests):
                 ticket.close()
                 with step("predict"):
                     clock.advance(seconds)
-        text = page.render([exporter], choose_format(ACCEPT, openmetrics=False), set())
+        text = exporter._render(choose_format(ACCEPT, openmetrics=False))
     return text.decode().splitlines()
 
 

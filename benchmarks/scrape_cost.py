@@ -20,7 +20,6 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from stepwatch import configure, step
 from stepwatch._core.catalog import DEFAULT_BUCKETS
-from stepwatch._scrape import page
 from stepwatch._scrape.formats import choose_format
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.testing import FakeClock
@@ -45,7 +44,7 @@ class Server:
         configure(exporters=[exporter], clock=self.clock)
         self.workers = [self.start_worker(SAMPLES, with_peer) for _ in range(WORKERS)]
         native = choose_format(PROTOBUF, openmetrics=False, protobuf=True)
-        self.scrapes = {"text": exporter.render, "native": partial(page.render, [exporter], native)}
+        self.scrapes = {"text": exporter.render, "native": partial(exporter._render, native)}
 
     def work(self, ready, seed, samples, with_peer):
         peer = Histogram("step_seconds", "Steps.", LABELS, buckets=DEFAULT_BUCKETS, registry=None)

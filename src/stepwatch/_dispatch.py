@@ -56,7 +56,7 @@ class Dispatcher(PickledAsItsOptions):
         self._paths = Paths(app, model_routes, self._options.exclude, every_route=self._automatic)
 
         endpoint = recorder._options.endpoint.given() | given
-        default_path = "/metrics" if any(each._served for each in recorder._scraped) else None
+        default_path = "/metrics" if any(each.served for each in recorder._scraped) else None
         on_own_port = endpoint.get("metrics_address")
         self.metrics_route = MetricsRoute(
             app,

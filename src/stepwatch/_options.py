@@ -12,11 +12,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from ._core.checks import as_tuple, check_flag, check_path
-from ._core.exporters import BuiltInExporter, Exporter
+from ._core.exporters import Exporter, attachments_of
 from ._core.metrics import check_name
 from ._core.schema import DimensionSchema
 from ._core.warnings import warn
-from ._scrape.page import ScrapedExporter
+from ._scrape.source import ScrapeSource, scrape_sources
 from .exporters import JsonLogExporter, LatencyLogExporter, PrometheusExporter
 
 
@@ -88,7 +88,7 @@ def resolve_recorder_options(keywords: Mapping[str, Any]) -> RecorderOptions:
     own_logs = [each._sink for each in exporters if isinstance(each, JsonLogExporter)]
     exporters += [JsonLogExporter(path) for path in additions.log_files if path not in own_logs]
     if (address := given.metrics_address) is DEFAULT:  # TorchServe's configuration can name one.
-        addresses = (each._address for each in exporters if isinstance(each, ScrapedExporter))
+        addresses = (each.address for each in scrape_sources(exporters))
         address = next(filter(None, addresses), None)
     model = {"model_name": given.model_name, "model_version": given.model_version}
     return RecorderOptions(
@@ -163,7 +163,8 @@ def _checked_exporters(given: Iterable[Exporter] | None) -> list[Exporter]:
     classes = [
         type(each)
         for each in exporters
-        if isinstance(each, BuiltInExporter) and (each._uses_shared_store or each._observers)
+        for attachment in attachments_of([each])
+        if isinstance(attachment, ScrapeSource) or attachment.observers
     ]
     if len({*classes}) < len(classes) or len({*map(id, exporters)}) < len(exporters):
         raise ValueError("exporters holds one exporter twice, which would count double. Keep one.")

@@ -14,7 +14,7 @@ from ._capture.long_requests import LongRequests
 from ._capture.runs import set_default_pipeline
 from ._core.catalog import COARSE_BUCKETS
 from ._core.checks import check_buckets
-from ._core.exporters import BuiltInExporter, Exporter
+from ._core.exporters import Exporter
 from ._core.metrics import RecorderMetrics
 from ._core.pickling import PickledAsItsOptions
 from ._core.pipeline import Pipeline
@@ -33,7 +33,7 @@ from ._options import (
 )
 from ._scrape.endpoint import Endpoint
 from ._scrape.listener import Listener
-from ._scrape.page import ScrapedExporter
+from ._scrape.source import scrape_sources
 from ._store import Spec
 from .exporters import PrometheusExporter
 
@@ -73,14 +73,13 @@ class Recorder(PickledAsItsOptions):
         metrics = _metrics_for(resolved)
         self._pipeline = pipeline = Pipeline(metrics, resolved.exporters)
         pipeline.set_sources(resolved.clock, resolved.new_id)
-        self._scraped = [each for each in resolved.exporters if isinstance(each, ScrapedExporter)]
+        self._scraped = scrape_sources(resolved.exporters)
         self._app_metrics: dict[str, Any] = {}
         self._endpoint = self._add_endpoint(resolved.endpoint)
-        for exporter in resolved.exporters:
-            if isinstance(exporter, BuiltInExporter):
-                exporter._attach(metrics)
-                for observer in exporter._observers:
-                    pipeline.add_observer(observer)
+        for attachment in pipeline.attachments:
+            attachment.attach(metrics)
+            for observer in attachment.observers:
+                pipeline.add_observer(observer)
         pipeline.add_observer(signals)
         pipeline.add_service(SignalsService(metrics))
         pipeline.add_service(LongRequests(pipeline))
@@ -204,7 +203,7 @@ class Recorder(PickledAsItsOptions):
         endpoint = Endpoint(pipeline, self._scraped, merged.get("metrics_token"), discard_request)
         if (address := options.given().get("metrics_address")) is not None:
             path = merged.get("metrics_path") or "/metrics"
-            tls_files = next(filter(None, (each._tls_files for each in self._scraped)), None)
+            tls_files = next(filter(None, (each.tls_files for each in self._scraped)), None)
             pipeline.has_listener = True
             pipeline.add_service(Listener(pipeline, endpoint, address, path, tls_files))
         return endpoint
@@ -256,16 +255,12 @@ def configure(
 
 def _metrics_for(options: RecorderOptions) -> RecorderMetrics:
     """Return new metrics, unless one of the exporters already keeps its numbers in some."""
-    sharing = [
-        each
-        for each in options.exporters
-        if isinstance(each, BuiltInExporter) and each._uses_shared_store
-    ]
-    in_use = {each._metrics for each in sharing if each._metrics}
+    sources = scrape_sources(options.exporters)
+    in_use = {each.kept_in for each in sources if each.kept_in}
     wanted = options.schema, options.name
     if len(in_use) > 1 or any((each.schema, each.name) != wanted for each in in_use):
         raise ValueError(
             "An exporter in exporters already belongs to a recorder with other options. Make a new "
             "exporter, or share the recorder through recorder=."
         )
-    return in_use.pop() if in_use else RecorderMetrics(*wanted, shared=bool(sharing))
+    return in_use.pop() if in_use else RecorderMetrics(*wanted, shared=bool(sources))

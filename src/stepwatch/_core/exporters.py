@@ -1,5 +1,7 @@
-"""What an exporter is: the public protocol, and the base class of the built-in ones."""
+"""What an exporter is: the public protocol, and how the built-in ones attach to a recorder."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from .metrics import RecorderMetrics
@@ -25,29 +27,38 @@ class Exporter(Protocol):
         """Take a finished request."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Attachment:
+    """All that a built-in exporter needs from a recorder, besides the records.
+
+    Attributes:
+        attach: Tells it the recorder. It opens no file, thread or port yet, because this may be
+            a preloading master.
+        start: Opens what it needs. It is called in each process, at start-up or at first use.
+        observers: What is to be called while requests run. `observers.py` lists the events.
+        samples_while_idle: Whether it takes readings between requests, so that a late start leaves
+            a gap.
+    """
+
+    attach: Callable[[RecorderMetrics], None]
+    start: Callable[[], None]
+    observers: tuple[object, ...] = ()
+    samples_while_idle: bool = False
+
+
 class BuiltInExporter(PickledAsItsOptions):
     """Adds set-up to our own exporters. They get the same records as any other exporter.
 
     After `close()`, each starts again when it is next used.
     """
 
-    _metrics: RecorderMetrics | None = None
-
-    _uses_shared_store = False
-    """Whether it keeps numbers in the workers' files. It then stays with its first recorder."""
-
-    _samples_while_idle = False
-    """Whether it takes readings between requests, so that a late start leaves a gap."""
-
-    _observers: tuple[object, ...] = ()
-    """What it needs to have called while requests run. `observers.py` lists the events."""
-
-    def _attach(self, metrics: RecorderMetrics) -> None:
-        """Learn the recorder. Open no file, thread or port yet: this may be a preloading master."""
-        self._metrics = metrics
-
-    def _start(self) -> None:
-        """Open what is needed. It is called in each process, at start-up or at first use."""
+    def _attachment(self) -> Attachment:
+        """Say how a recorder is to set it up. Asking changes nothing."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Flush, and release threads and files."""
+
+
+def attachments_of(exporters: Iterable[Exporter]) -> list[Attachment]:
+    return [each._attachment() for each in exporters if isinstance(each, BuiltInExporter)]

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from .._store import mark_process_as_serving, watch_forks
 from . import ids
 from .clock import guarded_clock
-from .exporters import BuiltInExporter, Exporter
+from .exporters import BuiltInExporter, Exporter, attachments_of
 from .metrics import RecorderMetrics
 from .observers import Hooks, Observers
 from .warnings import flush_warnings, warn
@@ -32,6 +32,7 @@ class Pipeline:
 
     Attributes:
         on_request, on_step, on_batch: The exporters' methods of those names, for `call_each`.
+        attachments: How the built-in exporters are set up.
         started: Whether the store and the exporters are open in this process.
         serving: Whether the services run in this process too.
     """
@@ -61,7 +62,7 @@ class Pipeline:
             return tuple(getattr(each, method) for each in exporters if hasattr(each, method))
 
         self.exporters = tuple(exporters)
-        self._built_in = [each for each in exporters if isinstance(each, BuiltInExporter)]
+        self.attachments = attachments_of(exporters)
         self.on_request = hooks("on_request")
         self.on_step = hooks("on_step")
         self.on_batch = hooks("on_batch")
@@ -129,7 +130,7 @@ class Pipeline:
     def warn_of_late_start(self) -> None:
         """Say what an app has missed, now that a request is starting it instead of a lifespan."""
         missed = ["metrics_address was closed"] if self.has_listener else []
-        if any(each._samples_while_idle for each in self._built_in):
+        if any(each.samples_while_idle for each in self.attachments):
             missed.append("no system metric was taken")
         if missed and self._standalone_pid is None and not self._closed:
             warn(
@@ -144,7 +145,8 @@ class Pipeline:
             if not self.started:
                 self.started, self._start_failed, self._closed = True, False, False
                 _started_pipelines.add(self)
-                actions += [lambda: self._open_store(strict), *(e._start for e in self._built_in)]
+                actions.append(lambda: self._open_store(strict))
+                actions += [each.start for each in self.attachments]
             if not self.serving and (serving or strict or self._standalone_pid == os.getpid()):
                 self.serving = True
                 actions += [each.start for each in self._services]
@@ -170,7 +172,8 @@ class Pipeline:
         """Flush the exporters and stop the services. The numbers stay, and use starts it again."""
         with self._state_lock:
             # Ours can start again by themselves. A user's exporter is closed once for each start.
-            exporters = self._built_in if self._closed else self.exporters
+            built_in = [each for each in self.exporters if isinstance(each, BuiltInExporter)]
+            exporters = built_in if self._closed else self.exporters
             self.started, self.serving, self._closed = False, False, True
             _started_pipelines.discard(self)
         for service in self._services:

@@ -18,6 +18,7 @@ from . import page
 from .formats import choose_format, preferences
 from .page import Contents
 from .renderings import PIECE_BYTES, Renderings
+from .source import ScrapeSource
 
 MAX_SCRAPES = 64
 _SEND_SECONDS = 60.0
@@ -48,7 +49,7 @@ class Endpoint:
     def __init__(
         self,
         pipeline: Pipeline,
-        exporters: Sequence[page.ScrapedExporter],
+        sources: Sequence[ScrapeSource],
         token: str | None,
         on_scrape: Callable[[Scope], None],
     ) -> None:
@@ -59,7 +60,7 @@ class Endpoint:
                 "metrics_token must be printable ASCII with no spaces, or None for none."
             )
         self._pipeline = pipeline
-        self._exporters = exporters
+        self._sources = sources
         self._token = token and token.strip().encode()
         self._on_scrape = on_scrape
         self._renderings = Renderings()
@@ -107,14 +108,14 @@ class Endpoint:
         """Render. It reads files, so it never runs on an event loop."""
         if not self._pipeline.started:
             self._pipeline.start()
-        openmetrics = any(each._openmetrics for each in self._exporters)
-        protobuf = any(each._protobuf for each in self._exporters)
+        openmetrics = any(each.openmetrics for each in self._sources)
+        protobuf = any(each.protobuf for each in self._sources)
         try:
             names = frozenset(parse_qs(query).get("name[]", ()))
             chosen = choose_format(header("accept"), openmetrics=openmetrics, protobuf=protobuf)
             rendering = self._renderings.get(
                 (chosen, names, contents),
-                lambda: page.render(self._exporters, chosen, names, contents),
+                lambda: page.render(self._pipeline.metrics, self._sources, chosen, names, contents),
             )
         except Exception as error:
             self._pipeline.faults.report("scrape_error", "A scrape failed.", error)

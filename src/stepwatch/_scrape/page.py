@@ -9,14 +9,13 @@ from enum import Enum, auto
 from prometheus_client import REGISTRY
 from prometheus_client.core import Metric, Sample
 from prometheus_client.multiprocess import MultiProcessCollector
-from prometheus_client.registry import Collector
 
-from .._core.exporters import BuiltInExporter
 from .._core.faults import Faults
-from .._store import Totals
+from .._core.metrics import RecorderMetrics
 from . import protobuf
 from .family import Family
 from .formats import Format
+from .source import ScrapeSource
 
 # A quoted name is not matched, and need not be: it is printed as it was given.
 _PRINTED_NAME = re.compile(r"^(?:# TYPE )?([\w:]+)", re.MULTILINE)
@@ -30,56 +29,27 @@ class Contents(Enum):
     WITH_GLOBAL_REGISTRY = auto()
 
 
-class ScrapedExporter(BuiltInExporter):
-    """An exporter that has something to show in a scrape."""
-
-    _uses_shared_store = True
-
-    _registry: Collector | None = None
-    """The app's own metrics, to be shown too."""
-
-    _openmetrics = False
-    """Whether to answer in OpenMetrics when asked."""
-
-    _protobuf = False
-    """Whether to answer in protobuf, with native histograms, when asked."""
-
-    _address: str | None = None
-    """A default for `metrics_address`."""
-
-    _tls_files: tuple[str, str] | None = None
-    """The certificate's file and the private key's, for an `https` address."""
-
-    _served = True
-    """False turns the endpoint off, unless an option or another exporter asks for it."""
-
-    def _before_reading(self) -> None:
-        """Bring up to date whatever it stores only now and then."""
-
-    def _families(self, totals: Totals) -> Iterable[Family]:
-        """Return what it shows of the server's numbers."""
-        raise NotImplementedError
-
-    def _process_families(self, totals: Totals) -> Iterable[Family]:
-        """Return the whole server's values of the global registry's process metrics."""
-        return ()
-
-
 def our_families(
-    exporters: Sequence[ScrapedExporter], contents: Contents, *, exponential: bool = False
+    metrics: RecorderMetrics | None,
+    sources: Sequence[ScrapeSource],
+    contents: Contents,
+    *,
+    exponential: bool = False,
 ) -> dict[str, Family]:
-    """Return the exporters' families by name, from one reading of the store."""
+    """Return the sources' families by name, from one reading of the store.
+
+    `metrics` is None for an exporter that has no recorder yet.
+    """
     families: dict[str, Family] = {}
-    metrics = exporters[0]._metrics if exporters else None
     if metrics is None:
         return families
-    for exporter in exporters:
-        exporter._before_reading()
+    for source in sources:
+        source.before_reading()
     totals = metrics.store.read(pages=exponential)
     taken: set[str] = set()
-    for exporter in exporters:
-        process = () if contents is Contents.OURS_ONLY else exporter._process_families(totals)
-        for family in (*exporter._families(totals), *process):
+    for source in sources:
+        process = () if contents is Contents.OURS_ONLY else source.process_families(totals)
+        for family in (*source.families(totals), *process):
             if family.name in families:
                 if family.replaces_others:
                     families[family.name] = family
@@ -92,15 +62,19 @@ def our_families(
 
 
 def render(
-    exporters: Sequence[ScrapedExporter], format: Format, names: Collection[str], contents: Contents
+    metrics: RecorderMetrics | None,
+    sources: Sequence[ScrapeSource],
+    format: Format,
+    names: Collection[str],
+    contents: Contents,
 ) -> bytes:
     """Return a scrape. With `names`, only the samples that have one of them."""
-    ours = our_families(exporters, contents, exponential=format.has_exponential_buckets)
-    faults = exporters[0]._metrics.faults if exporters and exporters[0]._metrics else None
+    ours = our_families(metrics, sources, contents, exponential=format.has_exponential_buckets)
+    faults = metrics.faults if metrics else None
     taken = {name for family in ours.values() for name in family.names()}
     app_additions: dict[str, Metric] = {}
     app_families = []
-    for metric, printed_names in _app_metrics(exporters, format, contents, faults):
+    for metric, printed_names in _app_metrics(sources, format, contents, faults):
         name = metric.name + "_total" * (metric.type == "counter")
         if (created := _created_name(metric)) in taken:  # That sample goes, and not the metric.
             metric.samples = [sample for sample in metric.samples if sample.name != created]
@@ -135,15 +109,15 @@ def render(
         our_page = (_only_lines(text, names) if names else text).encode(errors="replace")
         return our_page + format.encode(_only_samples(app_families, names))
 
-    metrics = [family.metric(taken if format.is_openmetrics else ()) for family in ours.values()]
-    for name, metric in zip(ours, metrics, strict=True):
+    shown = [family.metric(taken if format.is_openmetrics else ()) for family in ours.values()]
+    for name, metric in zip(ours, shown, strict=True):
         metric.samples += app_additions[name].samples if name in app_additions else ()
-    metrics += app_families
+    shown += app_families
     if format.is_openmetrics:
-        for metric in metrics:
+        for metric in shown:
             _leave_out_signed_sums(metric)
-        metrics = _without_created_clashes(metrics)
-    return format.encode(_only_samples(metrics, names))
+        shown = _without_created_clashes(shown)
+    return format.encode(_only_samples(shown, names))
 
 
 def _report_clash(faults: Faults, name: str) -> None:
@@ -153,10 +127,10 @@ def _report_clash(faults: Faults, name: str) -> None:
 
 
 def _app_metrics(
-    exporters: Sequence[ScrapedExporter], format: Format, contents: Contents, faults: Faults | None
+    sources: Sequence[ScrapeSource], format: Format, contents: Contents, faults: Faults | None
 ) -> Iterable[tuple[Metric, set[str]]]:
     """Return what the app keeps in prometheus-client's registries, with the names each prints."""
-    collectors = [exporter._registry for exporter in exporters if exporter._registry is not None]
+    collectors = [source.registry for source in sources if source.registry is not None]
     if contents is not Contents.WITH_GLOBAL_REGISTRY:
         collectors = [each for each in collectors if each is not REGISTRY]
     directory = os.environ.get("PROMETHEUS_MULTIPROC_DIR")

@@ -4,7 +4,7 @@ import atexit
 import logging
 
 from .._core.background import BackgroundWriter
-from .._core.exporters import BuiltInExporter
+from .._core.exporters import Attachment, BuiltInExporter
 from .._core.faults import Faults
 from .._core.metrics import RecorderMetrics
 from .._core.records import StepRecord
@@ -18,10 +18,17 @@ class LogExporter(BuiltInExporter):
     """An exporter of one line for each request."""
 
     _writer: BackgroundWriter[str] | None = None
+    _has_recorder = False
+
+    def _attachment(self) -> Attachment:
+        return Attachment(attach=self._attach, start=self._start)
+
+    def _start(self) -> None:
+        """Prepare the sink, if it needs that."""
 
     def _attach(self, metrics: RecorderMetrics) -> None:
-        if self._metrics is None:
-            self._metrics = metrics
+        if not self._has_recorder:
+            self._has_recorder = True
             self._writer = BackgroundWriter(self._write, metrics.faults, _MAX_QUEUED_BYTES)
 
     def _queue_line(self, line: str) -> None:

@@ -1,7 +1,7 @@
 """Prometheus metrics, added up across a server's processes."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry
@@ -11,12 +11,14 @@ from prometheus_client.registry import Collector
 from .._core import catalog
 from .._core.catalog import KSERVE_BUCKETS, NO_FIELD_VALUES, field_values
 from .._core.checks import check_buckets, check_flag
+from .._core.exporters import BuiltInExporter
 from .._core.metrics import RecorderMetrics
 from .._core.pickling import cannot_pickle
 from .._core.records import BatchRecord, RequestRecord, StepRecord, legacy_times
 from .._scrape import page
 from .._scrape.family import Family
-from .._scrape.formats import OPENMETRICS, choose_format
+from .._scrape.formats import OPENMETRICS, Format, choose_format
+from .._scrape.source import ScrapeSource
 from .._scrape.stored import converter, families_from, in_fixed_order
 from .._store import DROPPED, Spec, Table, Totals
 from . import _exemplars, _kserve, _process, _zeros
@@ -24,7 +26,7 @@ from . import _exemplars, _kserve, _process, _zeros
 _STATUS_LABELS = {status: str(status or "") for status in (None, *range(100, 1000))}
 
 
-class PrometheusExporter(page.ScrapedExporter):
+class PrometheusExporter(BuiltInExporter):
     """Keeps the metrics that the endpoint serves. It is also a prometheus-client collector.
 
     Args:
@@ -59,6 +61,7 @@ class PrometheusExporter(page.ScrapedExporter):
         self._legacy_counters = check_flag("legacy_counters", legacy_counters)
         self._openmetrics = check_flag("exemplars", exemplars)
         self._protobuf = check_flag("native_histograms", native_histograms)
+        self._metrics: RecorderMetrics | None = None
         self._process: _process.ProcessMetrics | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,17 +77,33 @@ class PrometheusExporter(page.ScrapedExporter):
     def render(self, names: Iterable[str] = (), *, openmetrics: bool = False) -> bytes:
         """Return a scrape, the app's own metrics included. `names` keeps only those samples."""
         wanted = {names} if isinstance(names, str) else set(names)
-        format = choose_format(OPENMETRICS, openmetrics=openmetrics)
-        return page.render([self], format, wanted, page.Contents.WITH_GLOBAL_REGISTRY)
+        return self._render(choose_format(OPENMETRICS, openmetrics=openmetrics), wanted)
+
+    def _render(self, format: Format, names: Collection[str] = ()) -> bytes:
+        contents = page.Contents.WITH_GLOBAL_REGISTRY
+        return page.render(self._metrics, [self._attachment()], format, names, contents)
 
     def collect(self) -> Iterable[Metric]:
         """Return our families, without the app's, so that this can be registered beside them."""
-        families = page.our_families([self], page.Contents.OURS_ONLY)
+        families = page.our_families(self._metrics, [self._attachment()], page.Contents.OURS_ONLY)
         return [family.metric() for family in families.values()]
 
     def close(self) -> None:
         """Store this process's last CPU time and counts of garbage collections."""
         self._before_reading()
+
+    def _attachment(self) -> ScrapeSource:
+        return ScrapeSource(
+            attach=self._attach,
+            start=self._start,
+            kept_in=self._metrics,
+            families=self._families,
+            process_families=self._process_families,
+            before_reading=self._before_reading,
+            registry=self._registry,
+            openmetrics=self._openmetrics,
+            protobuf=self._protobuf,
+        )
 
     def _attach(self, metrics: RecorderMetrics) -> None:
         self._metrics = metrics

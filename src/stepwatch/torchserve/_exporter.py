@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Self
 
 from .._core.checks import check_flag
+from .._core.exporters import BuiltInExporter
 from .._core.metrics import RecorderMetrics
 from .._core.records import RequestRecord, StepRecord, legacy_times
 from .._core.schema import DEFAULT_VERSION, Model, label_value
 from .._scrape.family import Family
-from .._scrape.page import ScrapedExporter
+from .._scrape.source import ScrapeSource
 from .._store import Totals, Values
 from ._archive import read_manifest, read_model_yaml
 from ._catalog import BUILT_IN, GPU_UNITS, HOST_UNITS, MODEL_DIMENSIONS, STEP_PREFIX, Declaration
@@ -37,7 +38,7 @@ _HOST = ("Host",)
 _HANDLER_TIMES = ("HandlerTime", "PredictionTime")
 
 
-class TorchServeExporter(ScrapedExporter):
+class TorchServeExporter(BuiltInExporter):
     """TorchServe's metrics, in its log files and its scrape format.
 
     An option that is left out comes from the variable in brackets, if that is set.
@@ -91,6 +92,10 @@ class TorchServeExporter(ScrapedExporter):
     def _set_up(self, settings: Settings, log_dir: str | None, max_archives: int | None) -> None:
         if max_archives is not None and (type(max_archives) is not int or max_archives < 1):
             raise ValueError(f"max_archives must be 1 or more, or None, not {max_archives!r}.")
+        self._metrics: RecorderMetrics | None = None
+        self._served = True
+        self._address: str | None = None
+        self._tls_files: tuple[str, str] | None = None
         self._max_archives = max_archives
         self._settings = settings
         self._mode = settings.mode()
@@ -106,7 +111,6 @@ class TorchServeExporter(ScrapedExporter):
         if declared and not settings.flag("disable_system_metrics", False):
             require("psutil")
             self._interval = settings.interval_seconds()
-            self._samples_while_idle = True
         self._cache = MetricCache(self._catalog.model, self._take_from_handler)
         self._early: deque[Callable[[], None]] = deque()
         self._early_dropped = 0
@@ -147,6 +151,18 @@ class TorchServeExporter(ScrapedExporter):
     def _worker_time(self, name: str, seconds: float, values: Values) -> None:
         now = time.time()
         self._run_or_keep(lambda: self._frontend(name, now, seconds * 1e3 // 1, values))
+
+    def _attachment(self) -> ScrapeSource:
+        return ScrapeSource(
+            attach=self._attach,
+            start=self._start,
+            samples_while_idle=self._interval is not None,
+            kept_in=self._metrics,
+            families=self._families,
+            served=self._served,
+            address=self._address,
+            tls_files=self._tls_files,
+        )
 
     def _attach(self, metrics: RecorderMetrics) -> None:
         if self._metrics is None:

@@ -11,7 +11,7 @@ from opentelemetry.metrics import MeterProvider, NoOpMeterProvider
 from opentelemetry.trace import NoOpTracerProvider, TracerProvider, get_tracer
 
 from ..._core.catalog import Metric
-from ..._core.exporters import BuiltInExporter
+from ..._core.exporters import Attachment, BuiltInExporter
 from ..._core.metrics import RecorderMetrics
 from ..._core.pickling import cannot_pickle
 from ..._core.records import BatchRecord, RequestRecord, StepRecord
@@ -47,6 +47,7 @@ class OpenTelemetryExporter(BuiltInExporter):
     ) -> None:
         _check_provider("tracer", tracer_provider)
         _check_provider("meter", meter_provider)
+        self._observers: tuple[SpanObserver, ...] = ()
         if not isinstance(tracer_provider, NoOpTracerProvider):
             tracer = get_tracer("stepwatch", tracer_provider=tracer_provider)
             self._observers = (SpanObserver(tracer),)
@@ -101,8 +102,10 @@ class OpenTelemetryExporter(BuiltInExporter):
         self._sdk: Sdk | None = None
         self._start_error: Exception | None = None
 
+    def _attachment(self) -> Attachment:
+        return Attachment(attach=self._attach, start=self._start, observers=self._observers)
+
     def _attach(self, metrics: RecorderMetrics) -> None:
-        self._metrics = metrics
         self._recorders.append(metrics)
         metrics.histogram_listeners[self] = self._add_process_sample
 

@@ -569,8 +569,12 @@ async def test_it_is_unhealthy_from_the_timeout_until_the_call_returns(
         assert (await http.get("/ping")).json() == {"status": "Unhealthy"}
         assert (await http.post(URL)).json()["message"] == "The handler is not responding."
         handler.gate.set()
-        await held
-        assert (await http.get("/ping")).status_code == 200
+        await held  # Its reply may be the timeout's error, which comes before the call returns.
+
+        async def is_healthy():
+            return (await http.get("/ping")).status_code == 200
+
+        await until(is_healthy)
         assert (await http.post(URL, content="again")).text == "again"
     assert len(handler.calls) == 2
 

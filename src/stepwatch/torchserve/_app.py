@@ -7,8 +7,9 @@ through public names: `instrument`, `set_model`, `enqueue`, `batch` and `instrum
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from starlette.applications import Starlette
@@ -25,6 +26,11 @@ from ._inputs import require
 from ._jobs import Job
 from ._serving_options import ServingOptions, resolve_serving_options
 from ._worker import Worker
+
+# Waits for a reason to give up on a job, and then sends it a reply.
+_Watcher = Callable[[Job], Coroutine[None, None, None]]
+# Each watcher costs a task. A request that is answered sooner than this needs none.
+_WATCH_AFTER_SECONDS = 0.01
 
 
 def handler_app(
@@ -160,12 +166,12 @@ class _InferenceApi:
 
         job = Job(fields, {**dict(request.headers.items()), "explain": str(explain)})
         self._worker.submit(job)
-        watching = asyncio.create_task(_end_on_disconnect(request, job))
         try:
-            first, more = await self._worker.next_reply(job)
+            first, more = await _next_reply(
+                job, self._worker.fail_if_hung, partial(_end_if_left, request)
+            )
         finally:
-            watching.cancel()
-            self._worker.withdraw(job)  # It still waits if the client or the server gave up.
+            self._worker.withdraw(job)  # It is still queued if the client or the server gave up.
         if logged_id(job.id) != job.id:
             first.headers["x-handler-request-id"] = job.id
         if not more:
@@ -178,7 +184,7 @@ class _InferenceApi:
         chunk, more = first, True
         while more:
             yield bytes(chunk.body)
-            chunk, more = await self._worker.next_reply(job)
+            chunk, more = await _next_reply(job, self._worker.fail_if_hung)
         if job.failed:  # The status has been sent, so only a broken connection can tell the client.
             raise RuntimeError("The handler failed in the middle of a stream.")
         yield bytes(chunk.body)
@@ -196,8 +202,22 @@ class _InferenceApi:
         return {"body": Field(media_type(content_type), body)}
 
 
-async def _end_on_disconnect(request: Request, job: Job) -> None:
-    """End the wait for a job's reply when its client leaves. The body has already been read."""
+async def _next_reply(job: Job, *watchers: _Watcher) -> tuple[Response, bool]:
+    """Return a job's next reply, and whether more follows. The reply may be a watcher's."""
+    tasks: list[asyncio.Task[None]] = []
+    timer = asyncio.get_running_loop().call_later(
+        _WATCH_AFTER_SECONDS, lambda: tasks.extend(asyncio.create_task(w(job)) for w in watchers)
+    )
+    try:
+        return await job.replies.get()
+    finally:
+        timer.cancel()
+        for task in tasks:
+            task.cancel()
+
+
+async def _end_if_left(request: Request, job: Job) -> None:
+    """Give a job its reply when its client leaves. The request's body has been read."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
     job.send(_reply_to_nobody())

@@ -104,17 +104,14 @@ class Worker:
         """See that a job is not run, unless its batch has begun."""
         self._queue.withdraw(job)
 
-    async def next_reply(self, job: Job) -> tuple[Response, bool]:
-        """Return a job's next reply and whether more follows, or an error if the handler hangs."""
+    async def fail_if_hung(self, job: Job) -> None:
+        """Wait until a call of the handler is overdue, and then send the job an error."""
         while (seconds := self._seconds_left()) > 0:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    return await job.replies.get()
+            await asyncio.sleep(seconds)
         if self._queue.withdraw(job):
             job.refuse("The handler is not responding.")
-        elif job.replies.empty():  # Otherwise a slow client is still reading its stream.
+        else:
             job.fail(500, "The handler did not respond in time.")
-        return await job.replies.get()
 
     async def stop(self) -> None:
         """End the thread after the queued jobs. A handler that hangs is left behind."""

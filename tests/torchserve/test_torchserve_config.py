@@ -97,7 +97,7 @@ def test_defaults_and_construction_opens_nothing():
     assert os.listdir() == ["my.properties"]
 
 
-def test_variables_need_the_gate_only_with_a_file(monkeypatch, caplog):
+def test_variables_need_enable_envvars_config_only_with_a_file(monkeypatch, caplog):
     monkeypatch.setenv("TS_METRICS_MODE", " Prometheus")
     assert TorchServeExporter.from_properties()._mode == "prometheus"
     assert TorchServeExporter()._mode == "prometheus"
@@ -110,7 +110,7 @@ def test_variables_need_the_gate_only_with_a_file(monkeypatch, caplog):
     ]
 
 
-def test_what_is_read_whatever_the_gate(monkeypatch, tmp_path):
+def test_what_is_read_even_without_enable_envvars_config(monkeypatch, tmp_path):
     Path("config.properties").write_text("metrics_mode=prometheus")
     Path("other.properties").write_text("metrics_mode=$$MODE$$")
     monkeypatch.setenv("TS_CONFIG_FILE", "other.properties")

@@ -86,7 +86,7 @@ def test_only_the_newest_archives_are_kept(rig, monkeypatch, max_archives, kept)
     for number in range(5):
         made.metrics.add_counter("A", number)
         made.recorder.close()
-        for path in Path("logs").glob("*.gz"):  # A file's time is too coarse for this pace.
+        for path in Path("logs").glob("*.gz"):  # These rotations are too quick for distinct mtimes.
             os.utime(path, (0, path.stat().st_mtime - 10))
     assert sorted(value[0] for _, value, _ in everything("model")) == list(kept)
 

@@ -39,7 +39,7 @@ def masked_log(text):
     ids = {}
     text = re.sub(r"[0-9a-f-]{36}", lambda found: f"ID{ids.setdefault(found[0], len(ids))}", text)
     lines = text.splitlines(keepends=True)
-    # The system's lines come from a thread, so their place among the others is free.
+    # The system's lines come from a thread, so they may be anywhere among the others.
     return sorted(lines, key=lambda line: not re.match("TIME - (CPU|Disk|Memory)", line))
 
 

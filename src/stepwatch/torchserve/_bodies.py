@@ -49,7 +49,7 @@ def parse_form(content_type: str, body: bytes) -> dict[str, Field]:
 def _parse_multipart(content_type: str, body: bytes) -> dict[str, Field]:
     multipart = require("python_multipart.multipart")
     parts: list[tuple[dict[bytes, bytes], bytearray]] = []  # The headers and content of each.
-    names, ended = [], []
+    header_names, ended = [], []
 
     def begin_part() -> None:
         if len(parts) == MAX_FORM_FIELDS:
@@ -58,8 +58,8 @@ def _parse_multipart(content_type: str, body: bytes) -> dict[str, Field]:
 
     callbacks = {  # The body is written in one piece, so no header is split between two calls.
         "on_part_begin": begin_part,
-        "on_header_field": lambda data, i, j: names.append(data[i:j].lower()),
-        "on_header_value": lambda data, i, j: parts[-1][0].update({names[-1]: data[i:j]}),
+        "on_header_field": lambda data, i, j: header_names.append(data[i:j].lower()),
+        "on_header_value": lambda data, i, j: parts[-1][0].update({header_names[-1]: data[i:j]}),
         "on_part_data": lambda data, i, j: parts[-1][1].extend(data[i:j]),
         "on_end": lambda: ended.append(True),
     }
@@ -75,8 +75,8 @@ def _parse_multipart(content_type: str, body: bytes) -> dict[str, Field]:
         if b"name" not in options:
             raise ValueError("A field has no name.")
         # Only a file keeps its content type, so a plain field is never decoded.
-        of_file = headers.get(b"content-type", b"application/octet-stream").decode("latin-1")
-        kind = media_type(of_file) if b"filename" in options else ""
+        declared = headers.get(b"content-type", b"application/octet-stream").decode("latin-1")
+        kind = media_type(declared) if b"filename" in options else ""
         fields[options[b"name"].decode(errors="replace")] = Field(kind, content)
     return fields
 
@@ -129,11 +129,12 @@ def stream_chunks(message: bytes) -> dict[str, bytes]:
         return reader.read(number())
 
     chunks = {}
-    number(), string()
+    number(), string()  # Skip the message's own status and text.
     while (length := number()) >= 0:
         request_id = reader.read(length).decode()
-        string(), number(), string()  # The content type, status and phrase are on the context too.
-        for _ in range(number()):  # So are the headers.
+        # Skip the content type, status, phrase and headers, which are read from the context.
+        string(), number(), string()
+        for _ in range(number()):
             string(), string()
         chunks[request_id] = string()
     return chunks

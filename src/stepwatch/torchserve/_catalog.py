@@ -1,4 +1,4 @@
-"""Which metrics exist: a declaration, the built-in ones, and what Prometheus asks of them."""
+"""The declarations of metrics: the built-in ones, and the rules for their Prometheus names."""
 
 import re
 from collections.abc import Iterable
@@ -50,7 +50,7 @@ class Declaration:
 
     @property
     def sample_names(self) -> set[str]:
-        """The names that it takes up in a scrape."""
+        """The names of its samples in a scrape."""
         suffixes = ("", "_bucket", "_count", "_sum") if self.type == "histogram" else ("",)
         return {self.name + suffix for suffix in suffixes}
 

@@ -13,7 +13,7 @@ from ._ids import current_handler_ids
 
 
 class _Headers(dict[str, Any]):
-    """ASGI servers put header names in lower case, and handlers ask as their clients wrote them."""
+    """Finds a header in any letter case. ASGI lowers the names, and TorchServe does not."""
 
     def __missing__(self, name: str) -> Any:
         if name not in self:
@@ -76,10 +76,10 @@ class RequestProcessor:
 class Context:
     """What a handler knows of its model and its requests. `TorchServeExporter.context` makes one.
 
-    `idx` is always a request's position in the batch. The requests are those of the code that
-    asks, so one context serves concurrent requests. A server that makes one call at a time can
-    instead assign `request_ids` and `request_processor` before each, as `handler_app` does. Those
-    then hold on every thread.
+    `idx` is always a request's position in the batch. By default the batch is whatever request
+    the calling code is serving, so one context serves concurrent requests. A server that makes one
+    call at a time can instead assign `request_ids` and `request_processor` before each call, as
+    `handler_app` does. The assigned values are then seen from every thread.
 
     Attributes:
         model_name: The name that the model is served under.
@@ -103,7 +103,7 @@ class Context:
             "model_dir": os.getcwd(),
             "gpu_id": None,
             "batch_size": 1,
-            "server_name": "MMS",  # As the version of TorchServe that we follow describes itself.
+            "server_name": "MMS",  # This is what TorchServe 0.12 calls itself here.
             "server_version": "0.12.0",
             "limit_max_image_pixels": True,
         }
@@ -194,7 +194,7 @@ class Context:
 
 
 def _header_name(default: str) -> str:
-    """A variable of the same name, in capitals, can rename each of the sequence headers."""
+    """Return a sequence header's name, which the variable of that name in capitals overrides."""
     return os.environ.get(default.upper(), default)
 
 

@@ -26,8 +26,8 @@ from ._handler_metrics import MetricCache
 from ._inputs import require
 from ._logs import check_directory
 from ._router import Router, Update
-from ._settings import Settings, find_properties
-from ._system import Sampler
+from ._settings import ServerSettings, find_properties
+from ._system import SystemSampler
 from ._yaml import load_catalog
 
 MAX_EARLY = 100_000  # Updates that are kept from before the exporter has a recorder.
@@ -62,7 +62,7 @@ class TorchServeExporter(BuiltInExporter):
     ) -> None:
         if not isinstance(mode, str | None):
             raise TypeError(f"mode must be 'log', 'prometheus' or 'legacy', not {mode!r}.")
-        settings = Settings(
+        settings = ServerSettings(
             metrics_mode=mode,
             metrics_config=_path("metrics_config", metrics_config),
             model_metrics_auto_detect=(
@@ -80,7 +80,7 @@ class TorchServeExporter(BuiltInExporter):
         many rotated files to keep of each log.
         """
         given = _path("path", path)
-        settings = Settings(find_properties() if given is None else Path(given))
+        settings = ServerSettings(find_properties() if given is None else Path(given))
         exporter = cls.__new__(cls)  # `__init__` would read variables that the file rules out.
         exporter._remake = partial(cls.from_properties, path, max_archives=max_archives)
         exporter._set_up(settings, None, max_archives)
@@ -89,7 +89,9 @@ class TorchServeExporter(BuiltInExporter):
             exporter._address, exporter._tls_files = settings.address(), settings.tls_files()
         return exporter
 
-    def _set_up(self, settings: Settings, log_dir: str | None, max_archives: int | None) -> None:
+    def _set_up(
+        self, settings: ServerSettings, log_dir: str | None, max_archives: int | None
+    ) -> None:
         if max_archives is not None and (type(max_archives) is not int or max_archives < 1):
             raise ValueError(f"max_archives must be 1 or more, or None, not {max_archives!r}.")
         self._metrics: RecorderMetrics | None = None
@@ -175,7 +177,9 @@ class TorchServeExporter(BuiltInExporter):
                 self._max_archives,
             )
             self._router = router
-            self._sampler = self._interval and Sampler(metrics, router.frontend, self._interval)
+            self._sampler = self._interval and SystemSampler(
+                metrics, router.frontend, self._interval
+            )
             self._metrics = metrics
             for model in self._models:
                 metrics.labeler.trust(model)

@@ -57,12 +57,12 @@ def field(text: str) -> str:
 
 
 def name_and_unit(declaration: Declaration) -> str:
-    """Return what stands between a line's time and its value."""
+    """Return the part of a log line between its time and its value: ` - Name.unit:`."""
     return f" - {field(declaration.name).replace('.', '%2E')}.{field(declaration.unit)}:"
 
 
 @lru_cache(maxsize=4096)
 def line_dimensions(labels: Values, values: Values) -> str:
-    """Return what stands between a line's value and its ids."""
+    """Return the part of a log line between its value and its ids: `|#Name:value|#hostname:h`."""
     pairs = [f"{field(n)}:{field(v)}" for n, v in zip(labels[:-1], values[:-1], strict=True)]
     return f"|#{','.join(pairs)}|#hostname:{field(values[-1])}"

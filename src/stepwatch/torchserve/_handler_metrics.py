@@ -34,7 +34,7 @@ _UNITS = {
 }
 _TYPES = {each.value: each for each in MetricTypes}
 
-# Any objects with a `name` and a `value`, so that TorchServe's own work too.
+# A dimension is any object with a `name` and a `value`, so that TorchServe's class works too.
 Dimensions = Sequence[Any] | None
 
 
@@ -118,6 +118,7 @@ class MetricCache:
         metric = Metric(self, name, unit, names, kind)
         if replaces := (name, kind) in self._metrics:
             self.warn("%r was already in the cache, and is replaced.", metric)
+        # There is room for the declared metrics, and for as many again that are not declared.
         if replaces or len(self._metrics) < 2 * MAX_METRICS:
             self._metrics[name, kind] = metric
         return metric
@@ -130,7 +131,9 @@ class MetricCache:
             warn(message % metric.metric_name)
 
 
-class _Context(Protocol):
+class _MetricSubject(Protocol):
+    """The part of a `Context` that its metrics are labelled with."""
+
     model_name: str
 
     @property
@@ -144,7 +147,7 @@ class Metrics:
     that request's id. Without it, the line gets all of the batch's ids.
     """
 
-    def __init__(self, context: _Context, cache: MetricCache) -> None:
+    def __init__(self, context: _MetricSubject, cache: MetricCache) -> None:
         self._context = context
         self._cache = cache
 

@@ -45,11 +45,13 @@ class LogFile:
 
     def put(self, line: Line) -> None:
         """Queue a line, or drop and count it if the queue is full."""
-        # The tuples and numbers take about 200 bytes. The names are shared between lines.
-        self._queue.put(line, 200 + len("".join(line[4] + (line[5] or ()))))
+        # A line's size in memory is about 200 bytes of tuples and numbers, plus its own text. The
+        # metric's name and its dimensions' names are shared between lines, so they do not count.
+        *_, values, ids = line
+        self._queue.put(line, 200 + len("".join(values + (ids or ()))))
 
     def create(self) -> None:
-        """Have the file made, if that can be done. Even this may stall, so the thread does it."""
+        """Ask the writing thread to create the file, because a slow disk could stall the caller."""
         self._queue.put(None, 0)
 
     def close(self) -> None:
@@ -57,12 +59,13 @@ class LogFile:
         self._queue.close()
 
     def _write(self, lines: list[Line | None]) -> None:
-        with suppress(OSError):  # If it matters, writing fails too.
+        with suppress(OSError):  # The write below then fails too, and that is reported.
             self._path.parent.mkdir(parents=True, exist_ok=True)
             if None in lines:
                 self._path.open("a").close()
         if text := "\n".join([_text(*line) for line in lines if line]):
-            # A handler that has failed may hold part of what it was given, so it is not kept.
+            # After a failed write, the logging handler's buffer may hold part of the text. So the
+            # handler is kept for the next write only if this one succeeds.
             handler = self._handler or _handler_class()(self._path, self._max_archives)
             self._handler = None
             handler.emit(logging.makeLogRecord({"msg": text}))
@@ -93,8 +96,8 @@ def _id_field(ids: Values | None) -> str:
 def _handler_class() -> Any:
     from concurrent_log_handler import ConcurrentTimedRotatingFileHandler
 
-    class Handler(ConcurrentTimedRotatingFileHandler):
-        """Takes many lines as one record, so that they share the cost of the lock."""
+    class RotatingHandler(ConcurrentTimedRotatingFileHandler):
+        """Takes many lines as one record, so that the file lock is taken once for all."""
 
         def __init__(self, path: Path, max_archives: int | None) -> None:
             super().__init__(
@@ -104,13 +107,14 @@ def _handler_class() -> Any:
                 backupCount=max_archives or 0,
                 use_gzip=True,
                 encoding="utf-8",
-                keep_file_open=False,  # A forked child would keep a dead parent's lock.
+                keep_file_open=False,  # Or a forked child would inherit the lock, and hold it.
             )
 
         def finalize_handler_configuration(self) -> None:
             self.suffix = "%d-%b"
+            # Turn ts_metrics.log.05-Jan into TorchServe's ts_metrics.05-Jan.log.
             self.namer = lambda name: ".".join(name.rsplit(".log.", 1)) + ".log"
-            # After each piece the thread must win the interpreter back from the event loop.
+            # Compress in large pieces: after each, this thread waits to get the GIL back.
             self.clh.gzip_buffer = 4 * 2**20
 
         def getFilesToDelete(self) -> list[str]:
@@ -121,8 +125,8 @@ def _handler_class() -> Any:
             return sorted(archives, key=os.path.getmtime)[: -self.backupCount]
 
         def shouldRollover(self, record: logging.LogRecord) -> bool:
-            # The one hook that runs under the lock. A full disk or a kill can cut a line short,
-            # and ending it here keeps the next one whole.
+            # A full disk or a killed worker can leave a line without its newline. Adding it keeps
+            # the next line whole. That is done here because no other hook runs under the file lock.
             with suppress(OSError), open(self.baseFilename, "r+b", buffering=0) as file:
                 file.seek(-1, os.SEEK_END)
                 if file.read(1) != b"\n":
@@ -133,4 +137,4 @@ def _handler_class() -> Any:
             self.close()
             raise
 
-    return Handler
+    return RotatingHandler

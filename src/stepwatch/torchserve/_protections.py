@@ -4,14 +4,14 @@ import logging
 import os
 import re
 
-from ._settings import Settings, find_properties
+from ._settings import ServerSettings, find_properties
 
 _log = logging.getLogger("stepwatch")
 
 _TOKEN_VARIABLE = "TS_DISABLE_TOKEN_AUTHORIZATION"
 
 
-def check_protections(settings: Settings) -> list[re.Pattern[str]]:
+def check_protections(settings: ServerSettings) -> list[re.Pattern[str]]:
     """Refuse what `handler_app` cannot protect, and return the patterns of `blacklist_env_vars`.
 
     An exporter that was made from options has read no config.properties. The file that TorchServe
@@ -19,7 +19,7 @@ def check_protections(settings: Settings) -> list[re.Pattern[str]]:
     """
     sources = [settings]
     if settings.path is None and (path := find_properties()):
-        sources.append(Settings(path))
+        sources.append(ServerSettings(path))
     for source in sources:
         _refuse_token_authorization(source)
         if source.is_https("inference_address"):
@@ -38,7 +38,7 @@ def hide_variables(patterns: list[re.Pattern[str]]) -> None:
             del os.environ[name]
 
 
-def _refuse_token_authorization(settings: Settings) -> None:
+def _refuse_token_authorization(settings: ServerSettings) -> None:
     if settings.flag("disable_token_authorization", False):
         return
     way_forward = (

@@ -1,4 +1,4 @@
-"""Sends each metric where the mode says, and decides about those that nobody declared."""
+"""Sends each metric to a log or to the scrape, and auto-detects or drops undeclared ones."""
 
 import re
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class Update(NamedTuple):
 
     Attributes:
         declaration: The metric as this call describes it. It is used if the metric is undeclared.
-        values: The dimensions' values, less the host.
+        values: The value of each dimension but the host.
         ids: The ids of the requests that the value is about.
     """
 

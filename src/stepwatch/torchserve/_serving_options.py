@@ -10,11 +10,11 @@ from typing import Any
 
 from ._context import Context
 from ._protections import check_protections
-from ._settings import Settings
+from ._settings import ServerSettings
 
 _log = logging.getLogger("stepwatch")
 
-# Each changes how TorchServe calls a handler, so a handler that needs one would answer wrongly.
+# Each of these changes how TorchServe calls a handler, which would answer wrongly without it.
 _NOT_SUPPORTED = (
     "continuousBatching",
     "sequenceBatching",
@@ -57,7 +57,7 @@ class ServingOptions:
 
 
 def resolve_serving_options(
-    context: Context, settings: Settings, **given: int | None
+    context: Context, settings: ServerSettings, **given: int | None
 ) -> ServingOptions:
     """Take each value from `given`, or else the model's YAML, or else config.properties."""
     yaml = context.model_yaml_config
@@ -115,7 +115,7 @@ def _check_archive(yaml: dict[str, Any], manifest_model: dict[str, Any]) -> None
             )
 
 
-def _entry_of_model(settings: Settings, context: Context) -> dict[str, Any]:
+def _entry_of_model(settings: ServerSettings, context: Context) -> dict[str, Any]:
     """Return what `models` or `model_snapshot` has for the model's name and version."""
     key = "model_snapshot" if settings.origin("model_snapshot") else "models"
     version = str(context.manifest["model"].get("modelVersion", "1.0"))

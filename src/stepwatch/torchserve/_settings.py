@@ -60,8 +60,11 @@ class _Value:
         return _Value(re.sub(r"\$\$([^$]+)\$\$", variable, self.text).strip(), self.origin)
 
 
-class Settings:
-    """Each value is checked when it is asked for, so one that is not needed cannot fail."""
+class ServerSettings:
+    """The values of config.properties, with the variables and options that override them.
+
+    Each value is checked only when it is asked for, so a bad one that is not needed does no harm.
+    """
 
     def __init__(self, path: Path | None = None, **options: str | None) -> None:
         """`options` are given by key, and win over the variables and the file."""

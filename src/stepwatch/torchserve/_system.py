@@ -27,7 +27,7 @@ _NOT_AVAILABLE = (
 )
 
 
-class Sampler:
+class SystemSampler:
     """A thread in each worker. Only the one that holds the server's lock writes samples."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Sampler:
         psutil = require("psutil")
         lock = self._metrics.store.election("torchserve-system")
         pause = _FIRST_CPU_SECONDS
-        self._guarded(psutil.cpu_percent)
+        self._guarded(psutil.cpu_percent)  # The first reading only starts the average.
         while not stop.wait(pause):
             pause = self._interval
             self._guarded(self._sample, lock)
@@ -77,7 +77,8 @@ class Sampler:
             self._metrics.faults.report("system_metrics_error", "A system metric failed.", error)
 
     def _sample(self, lock: FileLock | None) -> None:
-        # Every worker reads the CPU, so that one that takes over also covers a single interval.
+        # psutil gives the average since this thread last asked. Every worker asks each time, so
+        # that the first sample of one that takes over covers a single interval.
         cpu = require("psutil").cpu_percent()
         if lock is None or lock.acquire():
             self._write("CPUUtilization", cpu)
@@ -126,7 +127,7 @@ class Sampler:
 
     @contextmanager
     def _nvml_query(self, nvml: Any, what: str) -> Iterator[None]:
-        """Keep a failed query from costing the others their samples, and report it."""
+        """Report a query that fails, and go on to the next."""
         try:
             yield
         except nvml.NVMLError as error:

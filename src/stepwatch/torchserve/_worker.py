@@ -32,7 +32,7 @@ _STOP_SECONDS = 5
 
 
 @dataclass
-class _Call:
+class _HandlerCall:
     """A call into the handler's code that has not returned yet."""
 
     purpose: str  # Completes "The model did not ...", in a warning.
@@ -61,7 +61,7 @@ class Worker:
         delay_seconds = options.max_batch_delay_ms / 1000
         self._queue = JobQueue(options.batch_size, delay_seconds)
         self._thread: threading.Thread | None = None
-        self._call: _Call | None = None
+        self._call: _HandlerCall | None = None
         self._loaded: Future[None] = Future()  # Done once `initialize` has returned or raised.
 
     def start(self) -> None:
@@ -71,7 +71,9 @@ class Worker:
             hide_variables(self._options.hidden_variables)
             self._loaded = Future()
             self._loaded.set_running_or_notify_cancel()
-            self._call = _Call("load", self._options.startup_timeout_seconds, time.monotonic())
+            self._call = _HandlerCall(
+                "load", self._options.startup_timeout_seconds, time.monotonic()
+            )
             run = contextvars.Context().run  # The thread must not inherit a request.
             self._thread = threading.Thread(None, run, "handler", [self._run], daemon=True)
             self._thread.start()
@@ -131,7 +133,7 @@ class Worker:
                 f"{call.timeout_seconds} s. Until that call returns, requests are refused and "
                 "/ping says Unhealthy. Restart the server, or raise the timeout."
             )
-        # A slow load may end early, and the batch after it has the response timeout.
+        # Loading may have the longer timeout. If it ends now, a batch could be overdue sooner.
         return min(seconds, self._options.response_timeout_seconds)
 
     def _run(self) -> None:
@@ -173,7 +175,7 @@ class Worker:
             if hasattr(handler, "initialize"):
                 handler.initialize(context)
             if steps := [name for name in _STEPS if callable(getattr(handler, name, None))]:
-                instrument_handler(handler, steps)  # Only now, so that a warm-up is not counted.
+                instrument_handler(handler, steps)  # After `initialize`, whose warm-up is no step.
         if inspect.iscoroutinefunction(handle):
             raise TypeError("handler: make `handle` a plain def. It is not awaited.")
         version = context.manifest["model"].get("modelVersion", "1.0")
@@ -181,6 +183,7 @@ class Worker:
         name = f"W-9000-{context.model_name}_{version}"
         self._handler_seconds = time.perf_counter() - began
         self._exporter.report_worker_load_time(name, self._handler_seconds)
+        # A handler with none of the usual steps is timed as one step.
         return handle if steps else timed_step("handle")(lambda *arguments: handle(*arguments))
 
     def _serve(self, jobs: list[Job]) -> None:
@@ -203,8 +206,10 @@ class Worker:
                 job.send(reply)
 
     @contextmanager
-    def _under_response_timeout(self, purpose: str) -> Iterator[_Call]:
-        self._call = call = _Call(purpose, self._options.response_timeout_seconds, time.monotonic())
+    def _under_response_timeout(self, purpose: str) -> Iterator[_HandlerCall]:
+        self._call = call = _HandlerCall(
+            purpose, self._options.response_timeout_seconds, time.monotonic()
+        )
         try:
             yield call
         finally:
@@ -220,7 +225,7 @@ class Worker:
             own_seconds = time.perf_counter() - began - self._handler_seconds
             self._exporter.report_worker_thread_time(own_seconds)
 
-    def _predict(self, jobs: list[Job], call: _Call) -> list[Response]:
+    def _predict(self, jobs: list[Job], call: _HandlerCall) -> list[Response]:
         context, jobs_by_id = self._context, {job.id: job for job in jobs}
 
         def send_chunks(message: bytes) -> None:
@@ -271,6 +276,7 @@ def _gpu_id(config: dict[str, Any]) -> int | None:
 
 def _status_and_message(error: Any) -> tuple[int, str]:
     """Return what TorchServe tells the clients of a batch whose handler raised."""
+    # A handler may raise the class of that name from the `ts` package.
     theirs = getattr(sys.modules.get("ts.utils.util"), "PredictionException", PredictionException)
     with suppress(Exception):  # An exception's own attributes and text may be broken too.
         if isinstance(error, PredictionException | theirs):

@@ -23,7 +23,7 @@ class MetricWriter:
         self._lowest = 0.0 if declaration.type == "counter" else -LARGEST
 
     def update(self, when: float, value: float, values: Values, ids: Values | None = None) -> None:
-        """Write an update, or drop and count it. `values` are its dimensions, less the host."""
+        """Write an update, or drop and count it. `values` has each dimension but the host."""
         if len(values) != self._dimension_count:
             self._metrics.faults.report(
                 "wrong_dimensions",
@@ -103,7 +103,11 @@ class StoreWriter(MetricWriter):
 
 
 def _limits(declaration: Declaration, metrics: RecorderMetrics) -> tuple[Limit, ...]:
-    """Limit a handler's own dimensions apart from the model's, so a model's total stays true."""
+    """Return the limits on a metric's label sets.
+
+    The handler's own dimensions have a limit apart from `ModelName` and `Level`. When they overflow
+    into `_other`, the series keeps its model, and so each model's total stays true.
+    """
     labels, models = declaration.labels[:-1], metrics.labeler.model_limit
     if declaration.name in TS_COUNTERS and len(labels) == 2:
         return (replace(models, labels=labels),)

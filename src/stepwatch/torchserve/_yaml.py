@@ -17,7 +17,7 @@ _FIELDS = ("name", "unit", "dimensions")
 
 
 class _NodeError(Exception):
-    """Its arguments are the node at fault, and the cause."""
+    """A fault in the file. Its arguments are the YAML node and the cause."""
 
 
 def load_catalog(path: Path, mode: str) -> Catalog:
@@ -26,7 +26,7 @@ def load_catalog(path: Path, mode: str) -> Catalog:
     try:
         root = yaml.compose(data, yaml.SafeLoader)
         if root is not None:
-            catalog = _Reader(mode).catalog(root)
+            catalog = _CatalogParser(mode).catalog(root)
             _warn_of_misspellings(path, catalog)
             return catalog
         mark, cause = None, "it is empty. Declare ts_metrics and model_metrics in it"
@@ -45,19 +45,20 @@ def load_catalog(path: Path, mode: str) -> Catalog:
 
 
 def _warn_of_misspellings(path: Path, catalog: Catalog) -> None:
-    """A frontend metric is found by its exact name, so a near miss would stay empty unnoticed."""
+    """Warn of each misspelled frontend metric, which would otherwise stay empty unnoticed."""
     missing = {name.lower(): name for name in BUILT_IN.frontend.keys() - catalog.frontend.keys()}
     for name in sorted(catalog.frontend.keys() - BUILT_IN.frontend.keys()):
         if close := get_close_matches(name.lower(), missing, 1, 0.85):
             _log.warning("%s: nothing emits %r. Did you mean %s?", path, name, missing[close[0]])
 
 
-class _Reader:
+class _CatalogParser:
     def __init__(self, mode: str) -> None:
         self._mode = mode
         self._names_in_use: set[str] = set()
         self._count = 0
-        self._maps: dict[Any, dict[str, Any]] = {}  # Aliases can repeat a node without end.
+        # Each map is read once, because nested YAML aliases can repeat it exponentially often.
+        self._maps: dict[Any, dict[str, Any]] = {}
 
     def catalog(self, root: Any) -> Catalog:
         sections = self._map(root, _SECTIONS)

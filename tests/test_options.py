@@ -2,19 +2,20 @@
 
 import inspect
 import io
+import re
 
 import pytest
 from starlette.applications import Starlette
 
 from stepwatch import (
     DimensionSchema,
-    Recorder,
-    StepwatchMiddleware,
     configure,
+    get_recorder,
     instrument,
     instrument_handler,
     timed_step,
 )
+from stepwatch._dispatch import InstrumentKeywords
 from stepwatch.exporters import JsonLogExporter, PrometheusExporter
 
 
@@ -54,6 +55,7 @@ CASES = {
         model_name="a", schema=DimensionSchema(model_name="b")
     ),
     "give model_name to configure": lambda: app(recorder=configure(), model_name="a"),
+    "give diagnose to configure": lambda: app(recorder=configure(), diagnose=False),
     "recorder must come from configure": lambda: app(recorder="main"),
     r"Write exclude=\['/health'\]": lambda: app(exclude="/health"),
     "metrics_path: 'metrics' is not a path": lambda: app(metrics_path="metrics"),
@@ -105,13 +107,12 @@ def test_a_bad_option(message):
         CASES[message]()
 
 
-def test_every_entry_point_spells_out_the_same_keywords():
-    def keywords(function):
-        parameters = inspect.signature(function).parameters.values()
-        return {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+def test_instrument_describes_every_option():
+    described = re.findall(r"(?m)^ {4}(\w+): ", inspect.getdoc(instrument))
+    assert described == ["app", *InstrumentKeywords.__annotations__]
 
-    assert keywords(instrument) == keywords(StepwatchMiddleware)
-    assert keywords(configure) == keywords(Recorder)
-    assert keywords(configure).items() < keywords(instrument).items()
-    for function in (instrument, configure):
-        assert [name for name in keywords(function) if f" {name}: " not in function.__doc__] == []
+
+def test_options_can_be_passed_on_at_their_defaults_beside_a_recorder():
+    recorder = configure()
+    defaults = {"model_name": None, "diagnose": None, "enable_latency_logging": False}
+    assert get_recorder(app(recorder=recorder, **defaults)) is recorder

@@ -1,5 +1,6 @@
 """Decides what each ASGI call to an instrumented app is: a request, a scrape, or neither."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,26 @@ from ._capture.context import reset_current, set_current
 from ._capture.unrecorded import unrecorded
 from ._core.pickling import PickledAsItsOptions
 from ._metrics_route import MetricsRoute
-from ._options import EndpointOptions, refuse_unknown
-from ._recorder import RECORDER_DEFAULTS, Recorder
+from ._options import (
+    EndpointKeywords,
+    RecorderKeywords,
+    RecordingKeywords,
+    checked_keywords,
+    keywords_in,
+)
+from ._recorder import Recorder
 
 _EXCHANGES = {"http": HttpExchange, "websocket": WebSocketExchange}
+
+
+class InstrumentKeywords(RecorderKeywords, total=False):
+    """The options of `instrument` and `StepwatchMiddleware`: a recorder's, and the app's own."""
+
+    recorder: Recorder | None
+    request_id_header: str
+    request_start_header: str | None
+    server_timing: bool
+    exclude: Iterable[str]
 
 
 class Dispatcher(PickledAsItsOptions):
@@ -27,27 +44,22 @@ class Dispatcher(PickledAsItsOptions):
 
     def __init__(self, function: str, app: Any, /, **keywords: Any) -> None:
         """`keywords` are those of `instrument`, and `function` is the name to show in errors."""
-        app_keywords = AppOptions.__dataclass_fields__.keys()
-        refuse_unknown(function, keywords, [*RECORDER_DEFAULTS, *app_keywords, "recorder"])
+        given = checked_keywords(function, keywords, InstrumentKeywords)
         if not callable(app):
             raise TypeError(f"{function} takes an ASGI app, not {app!r}.")
-        self._options = resolve_app_options(**{name: keywords[name] for name in app_keywords})
-        given = {
-            name: keywords[name]
-            for name, default in RECORDER_DEFAULTS.items()
-            if keywords[name] is not default
-        }
-        if keywords["recorder"] is None:
-            self.recorder = recorder = Recorder(**given)
+        self._options = resolve_app_options(**keywords_in(AppOptions, given))
+        own_endpoint = {}
+        if (shared := given.get("recorder")) is None:
+            self.recorder = recorder = Recorder(**keywords_in(RecorderKeywords, given))
             served = recorder._endpoint
         else:
-            self.recorder = recorder = keywords["recorder"]
-            _check_shared_recorder(recorder, given)
-            served = recorder._add_endpoint(EndpointOptions(**given))
+            _check_shared_recorder(shared, given)
+            self.recorder = recorder = shared
+            served = recorder._add_endpoint(own_endpoint := keywords_in(EndpointKeywords, given))
         # Other objects in a pickle may refer to the recorder, so it is pickled as itself.
-        own = {**keywords, **(RECORDER_DEFAULTS if keywords["recorder"] is None else {})}
-        own.update(recorder=recorder, exclude=self._options.exclude)
-        self._remake = partial(Dispatcher, function, app, **own)
+        pickled = keywords_in(AppOptions, given) | own_endpoint
+        pickled.update(recorder=recorder, exclude=self._options.exclude)
+        self._remake = partial(Dispatcher, function, app, **pickled)
         self._pipeline = recorder._pipeline
         self._pipeline.attach_to_app()
         if self._options.request_start_header:  # The waits are measured even with diagnosis off.
@@ -55,7 +67,7 @@ class Dispatcher(PickledAsItsOptions):
         model_routes: Any = recorder._options.schema.model_routes
         self._paths = Paths(app, model_routes, self._options.exclude, every_route=self._automatic)
 
-        endpoint = recorder._options.endpoint.given() | given
+        endpoint = recorder._options.endpoint | own_endpoint
         default_path = "/metrics" if any(each.served for each in recorder._scraped) else None
         on_own_port = endpoint.get("metrics_address")
         self.metrics_route = MetricsRoute(
@@ -65,7 +77,7 @@ class Dispatcher(PickledAsItsOptions):
             None if on_own_port else endpoint.get("metrics_path", default_path),
             is_default_path="metrics_path" not in endpoint,
             automatic=self._automatic,
-            has_own_recorder=keywords["recorder"] is not None,
+            has_own_recorder=shared is not None,
         )
 
     def wrap(self, app: ASGIApp) -> ASGIApp:
@@ -128,9 +140,15 @@ def _check_shared_recorder(recorder: object, given: dict[str, Any]) -> None:
     """Refuse the options that would have no effect beside `recorder=`."""
     if not isinstance(recorder, Recorder):
         raise TypeError(f"recorder must come from configure(), not {recorder!r}.")
-    if misplaced := sorted(given.keys() - EndpointOptions.__dataclass_fields__.keys()):
+    # An option may be passed on at its default, which is None for all but the one flag.
+    misplaced = sorted(
+        option
+        for option, value in keywords_in(RecordingKeywords, given).items()
+        if value is not (False if option == "enable_latency_logging" else None)
+    )
+    if misplaced:
         raise ValueError(f"With recorder=, give {', '.join(misplaced)} to configure() instead.")
-    own = recorder._options.endpoint.given()
+    own = recorder._options.endpoint
     serves_metrics = given.get("metrics_address") or (own | given).get("metrics_path", "/metrics")
     if given.get("metrics_token") and (own.get("metrics_address") or not serves_metrics):
         raise ValueError(

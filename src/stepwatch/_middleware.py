@@ -2,21 +2,16 @@
 
 import copy
 import hashlib
-import os
 import weakref
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FunctionType
-from typing import Any, Never, TypeVar, cast
+from typing import Any, TypeVar, Unpack, cast
 
 import wrapt
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ._asgi.lifespan import fail_start_up
-from ._core.exporters import Exporter
-from ._core.schema import DimensionSchema
-from ._dispatch import Dispatcher
-from ._options import DEFAULT, Address, Default, keywords_of
+from ._dispatch import Dispatcher, InstrumentKeywords
 from ._recorder import Recorder
 
 _App = TypeVar("_App")
@@ -26,29 +21,7 @@ _MAX_MIDDLEWARE_DEPTH = 100
 _recorders: "weakref.WeakKeyDictionary[Any, Recorder]" = weakref.WeakKeyDictionary()
 
 
-def instrument(
-    app: _App,
-    *,
-    model_name: str | None = None,
-    model_version: str | int | None = None,
-    schema: DimensionSchema | None = None,
-    exporters: Iterable[Exporter] | None = None,
-    enable_latency_logging: bool = False,
-    log_file: str | os.PathLike[str] | None = None,
-    diagnose: bool | None = None,
-    name: str | None = None,
-    clock: Callable[[], float] | None = None,
-    new_id: Callable[[], object] | None = None,
-    metrics_path: str | Default | None = DEFAULT,
-    metrics_address: Address | Default | None = DEFAULT,
-    metrics_token: str | Default | None = DEFAULT,
-    recorder: Recorder | None = None,
-    request_id_header: str = "x-request-id",
-    request_start_header: str | None = None,
-    server_timing: bool = False,
-    exclude: Iterable[str] = (),
-    **misspelled: Never,
-) -> _App:
+def instrument(app: _App, **options: Unpack[InstrumentKeywords]) -> _App:
     """Wrap an ASGI app, to give it request ids, metrics and a metrics endpoint.
 
     The result forwards attributes to `app`, so routes can still be added to it. A copy of it shares
@@ -73,12 +46,13 @@ def instrument(
             only direct scrapes from a private network.
         recorder: One from `configure()`, which then takes `model_name` to `new_id` instead.
         request_id_header: The header that brings a request's id, and that returns it in the reply.
+            `x-request-id` by default.
         request_start_header: The header in which your proxy says when it got a request, such as
             `x-request-start`. The wait there is then measured.
         server_timing: Add a `Server-Timing` header with the steps that ended before the reply.
         exclude: Paths that are not measured and get no id. A final `*` matches any ending.
     """
-    dispatcher = Dispatcher("instrument()", app, **keywords_of(locals()))
+    dispatcher = Dispatcher("instrument()", app, **options)
     return cast("_App", _proxy(app, dispatcher))
 
 
@@ -113,36 +87,12 @@ class StepwatchMiddleware:
     the lifespan's start-up, or every request if there is no lifespan.
     """
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        *,
-        model_name: str | None = None,
-        model_version: str | int | None = None,
-        schema: DimensionSchema | None = None,
-        exporters: Iterable[Exporter] | None = None,
-        enable_latency_logging: bool = False,
-        log_file: str | os.PathLike[str] | None = None,
-        diagnose: bool | None = None,
-        name: str | None = None,
-        clock: Callable[[], float] | None = None,
-        new_id: Callable[[], object] | None = None,
-        metrics_path: str | Default | None = DEFAULT,
-        metrics_address: Address | Default | None = DEFAULT,
-        metrics_token: str | Default | None = DEFAULT,
-        recorder: Recorder | None = None,
-        request_id_header: str = "x-request-id",
-        request_start_header: str | None = None,
-        server_timing: bool = False,
-        exclude: Iterable[str] = (),
-        **misspelled: Never,
-    ) -> None:
-        keywords = keywords_of(locals())
+    def __init__(self, app: ASGIApp, **options: Unpack[InstrumentKeywords]) -> None:
         self.app = app
         self._error: Exception | None = None
-        self._awaits_first_call = recorder is None
+        self._awaits_first_call = options.get("recorder") is None
         try:
-            self._dispatcher = dispatcher = Dispatcher("StepwatchMiddleware", app, **keywords)
+            self._dispatcher = dispatcher = Dispatcher("StepwatchMiddleware", app, **options)
             self._stepwatch_recorder = dispatcher.recorder
             self._instrumented = dispatcher.wrap(app)
         except Exception as error:

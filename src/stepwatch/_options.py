@@ -1,4 +1,4 @@
-"""Checks a recorder's options, and resolves them into one frozen value before anything is built."""
+"""Lists a recorder's options, checks them, and resolves them before anything is built."""
 
 import inspect
 import os
@@ -8,10 +8,9 @@ from difflib import get_close_matches
 from enum import Enum
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypedDict
 
-from ._core.checks import as_tuple, check_flag, check_path
+from ._core.checks import as_tuple, check_flag
 from ._core.exporters import Exporter, attachments_of
 from ._core.metrics import check_name
 from ._core.schema import DimensionSchema
@@ -20,34 +19,53 @@ from ._scrape.source import ScrapeSource, scrape_sources
 from .exporters import JsonLogExporter, LatencyLogExporter, PrometheusExporter
 
 
+class RecordingKeywords(TypedDict, total=False):
+    """What is recorded, and where it goes. `instrument` describes each option."""
+
+    model_name: str | None
+    model_version: str | int | None
+    schema: DimensionSchema | None
+    exporters: Iterable[Exporter] | None
+    enable_latency_logging: bool
+    log_file: str | os.PathLike[str] | None
+    diagnose: bool | None
+    name: str | None
+    clock: Callable[[], float] | None
+    new_id: Callable[[], object] | None
+
+
+class EndpointKeywords(TypedDict, total=False):
+    """Where metrics are served, and to whom. Here None turns off, and is not the default."""
+
+    metrics_path: str | None
+    metrics_address: str | tuple[str, int] | None
+    metrics_token: str | None
+
+
+class RecorderKeywords(RecordingKeywords, EndpointKeywords, total=False):
+    """The options of `configure` and `Recorder`."""
+
+
 class Default(Enum):
-    """The default of an option for which None means "turn it off"."""
+    """What the pickles of 0.2.0 hold for a `metrics_*` option that was left out."""
 
     DEFAULT = "default"
 
-    def __repr__(self) -> str:
-        return "<default>"
+
+def checked_keywords(function: str, given: Mapping[str, Any], known: type) -> dict[str, Any]:
+    """Return the options that were given. One that `known` lacks raises, and names the nearest."""
+    names = sorted(known.__annotations__)
+    for option in given:
+        if option not in names:
+            close = get_close_matches(option, names, 1)
+            fix = f"Did you mean {close[0]!r}?" if close else f"It takes: {', '.join(names)}."
+            raise TypeError(f"{function} has no option {option!r}. {fix}")
+    return {option: value for option, value in given.items() if value is not Default.DEFAULT}
 
 
-DEFAULT = Default.DEFAULT
-Address = str | tuple[str, int]
-
-
-@dataclass(frozen=True)
-class EndpointOptions:
-    """Where metrics are served, and to whom."""
-
-    metrics_path: str | Default | None = DEFAULT
-    metrics_address: Address | Default | None = DEFAULT
-    metrics_token: str | Default | None = DEFAULT
-
-    def __post_init__(self) -> None:
-        if self.metrics_path not in (DEFAULT, None):
-            check_path("metrics_path", self.metrics_path)
-
-    def given(self) -> dict[str, Any]:
-        """Return the options that the user gave, by name."""
-        return {name: value for name, value in vars(self).items() if value is not DEFAULT}
+def keywords_in(group: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the given options that belong to a group, such as `EndpointKeywords`."""
+    return {option: value for option, value in given.items() if option in group.__annotations__}
 
 
 @dataclass(frozen=True)
@@ -58,7 +76,7 @@ class RecorderOptions:
     name: str | None
     clock: Callable[[], float] | None
     new_id: Callable[[], object] | None
-    endpoint: EndpointOptions
+    endpoint: dict[str, Any]  # Those of the `EndpointKeywords` that were given.
 
 
 @dataclass
@@ -73,49 +91,33 @@ class Additions:
 additions = Additions()
 
 
-def resolve_recorder_options(keywords: Mapping[str, Any]) -> RecorderOptions:
-    """Take every keyword of `configure`, and raise an error that names a bad one."""
-    given = SimpleNamespace(**keywords)
+def resolve_recorder_options(given: Mapping[str, Any]) -> RecorderOptions:
+    """Take the keywords of `configure`, and raise an error that names a bad one."""
     for option in ("clock", "new_id"):
-        if not ((function := keywords[option]) is None or callable(function)):
+        if not ((function := given.get(option)) is None or callable(function)):
             raise TypeError(f"{option} must be a function with no arguments, not {function!r}.")
-    exporters = _checked_exporters(given.exporters)
-    logs_latency = check_flag("enable_latency_logging", given.enable_latency_logging)
+    exporters = _checked_exporters(given.get("exporters"))
+    logs_latency = check_flag("enable_latency_logging", given.get("enable_latency_logging", False))
     if logs_latency and not any(isinstance(each, LatencyLogExporter) for each in exporters):
         exporters.append(LatencyLogExporter())
-    if given.log_file is not None:
-        exporters.append(_json_log(given.log_file))
+    if (log_file := given.get("log_file")) is not None:
+        exporters.append(_json_log(log_file))
     own_logs = [each._sink for each in exporters if isinstance(each, JsonLogExporter)]
     exporters += [JsonLogExporter(path) for path in additions.log_files if path not in own_logs]
-    if (address := given.metrics_address) is DEFAULT:  # TorchServe's configuration can name one.
-        addresses = (each.address for each in scrape_sources(exporters))
-        address = next(filter(None, addresses), None)
-    model = {"model_name": given.model_name, "model_version": given.model_version}
+    endpoint = keywords_in(EndpointKeywords, given)
+    # TorchServe's configuration can name an address.
+    addresses = (each.address for each in scrape_sources(exporters))
+    endpoint.setdefault("metrics_address", next(filter(None, addresses), None))
+    model = {option: given.get(option) for option in ("model_name", "model_version")}
     return RecorderOptions(
-        schema=_schema_with_model(given.schema, **model),
+        schema=_schema_with_model(given.get("schema"), **model),
         exporters=tuple(exporters),
-        diagnose=_diagnose(given.diagnose) or additions.diagnose,
-        name=check_name(given.name),
-        clock=given.clock,
-        new_id=given.new_id,
-        endpoint=EndpointOptions(given.metrics_path, address, given.metrics_token),
+        diagnose=_diagnose(given.get("diagnose")) or additions.diagnose,
+        name=check_name(given.get("name")),
+        clock=given.get("clock"),
+        new_id=given.get("new_id"),
+        endpoint=endpoint,
     )
-
-
-def keywords_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keyword arguments among a function's `locals()`, the misspelled ones included."""
-    keywords = {**arguments, **arguments["misspelled"]}
-    return {k: v for k, v in keywords.items() if k not in ("self", "app", "misspelled")}
-
-
-def refuse_unknown(function: str, given: Iterable[str], known: Iterable[str]) -> None:
-    """Raise TypeError for an option that does not exist, and suggest the nearest that does."""
-    names = sorted(known)
-    for option in given:
-        if option not in names:
-            close = get_close_matches(option, names, 1)
-            fix = f"Did you mean {close[0]!r}?" if close else f"It takes: {', '.join(names)}."
-            raise TypeError(f"{function} has no option {option!r}. {fix}")
 
 
 def _diagnose(given: object) -> bool:

@@ -1,9 +1,8 @@
 """`Recorder` and `configure`: where options become a pipeline, exporters and an endpoint."""
 
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Never, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar, Unpack
 
 from starlette.types import ASGIApp
 
@@ -13,24 +12,15 @@ from ._capture import blocks
 from ._capture.long_requests import LongRequests
 from ._capture.runs import set_default_pipeline
 from ._core.catalog import COARSE_BUCKETS
-from ._core.checks import check_buckets
+from ._core.checks import check_buckets, check_path
 from ._core.exporters import Exporter
 from ._core.metrics import RecorderMetrics
 from ._core.pickling import PickledAsItsOptions
 from ._core.pipeline import Pipeline
-from ._core.schema import DimensionSchema, named_model
+from ._core.schema import named_model
 from ._diagnosis.diagnoser import Diagnoser
 from ._diagnosis.signals import SignalsService, signals
-from ._options import (
-    DEFAULT,
-    Address,
-    Default,
-    EndpointOptions,
-    RecorderOptions,
-    keywords_of,
-    refuse_unknown,
-    resolve_recorder_options,
-)
+from ._options import RecorderKeywords, RecorderOptions, checked_keywords, resolve_recorder_options
 from ._scrape.endpoint import Endpoint
 from ._scrape.listener import Listener
 from ._scrape.source import scrape_sources
@@ -49,26 +39,9 @@ class Recorder(PickledAsItsOptions):
 
     _newest: ClassVar["Recorder | None"] = None  # For `stepwatch.auto` to find the app's own.
 
-    def __init__(
-        self,
-        *,
-        model_name: str | None = None,
-        model_version: str | int | None = None,
-        schema: DimensionSchema | None = None,
-        exporters: Iterable[Exporter] | None = None,
-        enable_latency_logging: bool = False,
-        log_file: str | os.PathLike[str] | None = None,
-        diagnose: bool | None = None,
-        name: str | None = None,
-        clock: Callable[[], float] | None = None,
-        new_id: Callable[[], object] | None = None,
-        metrics_path: str | Default | None = DEFAULT,
-        metrics_address: Address | Default | None = DEFAULT,
-        metrics_token: str | Default | None = DEFAULT,
-        **misspelled: Never,
-    ) -> None:
-        refuse_unknown("configure()", misspelled, RECORDER_DEFAULTS)
-        self._options = resolved = resolve_recorder_options(keywords_of(locals()))
+    def __init__(self, **options: Unpack[RecorderKeywords]) -> None:
+        given = checked_keywords("configure()", options, RecorderKeywords)
+        self._options = resolved = resolve_recorder_options(given)
         self._remake.keywords.update(exporters=resolved.exporters, log_file=None)
         metrics = _metrics_for(resolved)
         self._pipeline = pipeline = Pipeline(metrics, resolved.exporters)
@@ -188,12 +161,14 @@ class Recorder(PickledAsItsOptions):
             raise ValueError(f"{spec.name} is already declared otherwise. Give it another name.")
         return metric
 
-    def _add_endpoint(self, options: EndpointOptions) -> Endpoint:
+    def _add_endpoint(self, options: dict[str, Any]) -> Endpoint:
         """Make an endpoint, with a listener if `options` has an address.
 
         An app that shares this recorder may give options of its own, which override the recorder's.
         """
-        merged = self._options.endpoint.given() | options.given()
+        merged = self._options.endpoint | options
+        if (path := merged.get("metrics_path")) is not None:
+            check_path("metrics_path", path)
         if not self._scraped and any(merged.values()):
             raise ValueError(
                 "The metrics_* options need an exporter that has metrics to serve. Add "
@@ -201,56 +176,25 @@ class Recorder(PickledAsItsOptions):
             )
         pipeline = self._pipeline
         endpoint = Endpoint(pipeline, self._scraped, merged.get("metrics_token"), discard_request)
-        if (address := options.given().get("metrics_address")) is not None:
-            path = merged.get("metrics_path") or "/metrics"
+        if (address := options.get("metrics_address")) is not None:
             tls_files = next(filter(None, (each.tls_files for each in self._scraped)), None)
             pipeline.has_listener = True
-            pipeline.add_service(Listener(pipeline, endpoint, address, path, tls_files))
+            pipeline.add_service(
+                Listener(pipeline, endpoint, address, path or "/metrics", tls_files)
+            )
         return endpoint
 
 
-RECORDER_DEFAULTS: dict[str, Any] = Recorder.__init__.__kwdefaults__ or {}
-
-
-def configure(
-    *,
-    model_name: str | None = None,
-    model_version: str | int | None = None,
-    schema: DimensionSchema | None = None,
-    exporters: Iterable[Exporter] | None = None,
-    enable_latency_logging: bool = False,
-    log_file: str | os.PathLike[str] | None = None,
-    diagnose: bool | None = None,
-    name: str | None = None,
-    clock: Callable[[], float] | None = None,
-    new_id: Callable[[], object] | None = None,
-    metrics_path: str | Default | None = DEFAULT,
-    metrics_address: Address | Default | None = DEFAULT,
-    metrics_token: str | Default | None = DEFAULT,
-    **misspelled: Never,
-) -> Recorder:
+def configure(**options: Unpack[RecorderKeywords]) -> Recorder:
     """Make a recorder, for code with no ASGI app or to share between apps.
 
     Steps outside a request go to the newest recorder. A process that a server spawned calls this
     to join the server's totals. A bad option raises here.
 
     Args:
-        model_name: The model that is served. Leave it out to take it from each request.
-        model_version: Its version, which is `default` if left out.
-        schema: Further labels, and the limits on them.
-        exporters: Where records go. It replaces the default, which is one `PrometheusExporter`.
-        enable_latency_logging: Also log KServe's latency line for each inference request.
-        log_file: Also write a line of JSON for each inference request to this file.
-        diagnose: Sample what requests wait for, down to the line. It is meant for production. By
-            default it is on if the variable STEPWATCH_DIAGNOSE is 1.
-        name: Recorders with one name add up across processes. Workers agree on one by default.
-        clock: Returns the time in seconds. `time.perf_counter` by default.
-        new_id: Returns a new request id. A UUID4 by default.
-        metrics_path: Where an app serves the metrics: `/metrics` by default, or nowhere for None.
-        metrics_address: Serve them at this `host:port` or `unix:/path`, and not on the app's port.
-        metrics_token: A bearer token that scrapes must send.
+        **options: Those of `instrument`, from `model_name` to `metrics_token`.
     """
-    return Recorder(**keywords_of(locals()))
+    return Recorder(**options)
 
 
 def _metrics_for(options: RecorderOptions) -> RecorderMetrics:

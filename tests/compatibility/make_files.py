@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import cloudpickle
+from starlette.responses import PlainTextResponse
 
 COMMITS = {"0.1.0": "715a6e5", "0.2.0": "05b5245"}
 HERE = Path(__file__).resolve().parent
@@ -99,6 +100,19 @@ def write_model_with_metrics(folder):
     (folder / "model_with_metrics.pickle").write_bytes(pickle.dumps(handlers.model_with_metrics()))
 
 
+def write_apps(folder):
+    import stepwatch
+
+    app = PlainTextResponse("ok")
+    shared = stepwatch.configure(model_name="iris")
+    apps = {
+        "instrument": stepwatch.instrument(app, model_name="iris", metrics_path="/stats"),
+        "shared": stepwatch.instrument(app, recorder=shared, metrics_path="/stats"),
+        "middleware": stepwatch.StepwatchMiddleware(app, model_name="iris", metrics_path="/stats"),
+    }
+    (folder / "apps.pickle").write_bytes(pickle.dumps(apps))
+
+
 if __name__ == "__main__":
     assert sys.version_info[:2] == (3, 11), "the tests load the copied functions on Python 3.11"
     [release] = sys.argv[1:]
@@ -120,6 +134,7 @@ if __name__ == "__main__":
             write_scrapes(folder, ["scrape", "openmetrics", "exponential"])
             write_diagnosed(folder)
             write_model_with_metrics(folder)
+            write_apps(folder)
         write_logs_and_records(folder)
         write_handlers(folder)
         for lock in folder.glob(".*.lock"):  # TorchServe's logs are rotated under these.

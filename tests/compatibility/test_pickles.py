@@ -15,7 +15,7 @@ import stepwatch
 from compatibility.program import TICK
 from stepwatch.exporters import JsonLogExporter, LatencyLogExporter, RequestRecord, StepRecord
 from stepwatch.testing import capture
-from support import Scrape
+from support import Scrape, call
 
 HERE = Path(__file__).parent
 HANDLERS = sorted(HERE.glob("*/handlers/*"))
@@ -136,6 +136,17 @@ def test_a_model_that_holds_a_recorder_and_its_metrics(clock):
         page = Scrape(model.recorder.exporters[0].render())
     assert page.by("rows_total", "kind", model_name="iris") == {"dense": 5}
     assert (page.total("score_sum"), page.total("level")) == (0.75, 3)
+
+
+@pytest.mark.parametrize("kind", ["instrument", "shared", "middleware"])
+def test_an_instrumented_app_keeps_its_options(kind):
+    app = pickle.loads((HERE / "0.2.0/apps.pickle").read_bytes())[kind]
+    with stepwatch.get_recorder(app) as recorder:
+        assert asyncio.run(call(app, path="/metrics")).body == b"ok"
+        with recorder.request():
+            pass
+        page = Scrape(asyncio.run(call(app, path="/stats")).body)
+    assert page.total("stepwatch_request_duration_seconds_count", model_name="iris") == 1
 
 
 def test_a_record_with_causes_is_logged_as_it_was_then(caplog):

@@ -17,10 +17,10 @@ class AppOptions:
 
 def resolve_app_options(
     *,
-    request_id_header: str,
-    request_start_header: str | None,
-    server_timing: bool,
-    exclude: Iterable[str],
+    request_id_header: str = "x-request-id",
+    request_start_header: str | None = None,
+    server_timing: bool = False,
+    exclude: Iterable[str] = (),
 ) -> AppOptions:
     """Check the options, and raise an error that names a bad one."""
     return AppOptions(

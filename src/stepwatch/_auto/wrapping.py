@@ -11,7 +11,7 @@ from .._capture.request import Request
 from .._capture.runs import current_owner, set_default_pipeline
 from .._core.warnings import warn
 from .._dispatch import Dispatcher
-from .._middleware import StepwatchMiddleware, instrument
+from .._middleware import StepwatchMiddleware
 from .._recorder import Recorder
 from ..exporters import PrometheusExporter
 
@@ -41,8 +41,7 @@ def measured(app: Any, recorder: Recorder | None, options: dict[str, Any]) -> tu
         from ..torchserve import TorchServeExporter
 
         options = options | {"exporters": [TorchServeExporter(), PrometheusExporter()]}
-    keywords = (instrument.__kwdefaults__ or {}) | options
-    dispatcher = _AutomaticDispatcher("stepwatch.auto", app, **keywords)
+    dispatcher = _AutomaticDispatcher("stepwatch.auto", app, **options)
     if recorder:  # It goes on getting the steps that run outside requests.
         set_default_pipeline(recorder._pipeline)
     wrapped = dispatcher.wrap(app)

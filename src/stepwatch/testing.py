@@ -113,19 +113,18 @@ def forbid_blocking(target: object, *, max_seconds: float = 0.05) -> Iterator[No
     pipeline = recorder._pipeline
 
     def keep(stall: Stall) -> None:
-        # The call at a stall's end is ignored, since that stall may be from before the block.
-        if not stall.is_over and stall.seconds > max_seconds and stall.pipeline is pipeline:
+        if stall.seconds > max_seconds and stall.pipeline is pipeline:
             stall.was_logged = True
             stalls.add(stall)
 
     diagnoser = recorder._diagnoser
     was_sampling, unsampled_before = diagnoser.sampling, diagnoser.unsampled_requests
     diagnoser.set_sampling(True)
-    sampler.stall_listeners.append(keep)
+    sampler.stalls.listeners.append(keep)
     try:
         yield
     finally:
-        sampler.stall_listeners.remove(keep)
+        sampler.stalls.listeners.remove(keep)
         diagnoser.set_sampling(was_sampling)
     if stalls:
         longest = max(stalls, key=lambda stall: stall.seconds)

@@ -14,7 +14,10 @@ from stepwatch import instrument
 from stepwatch.exporters import PrometheusExporter
 from support import answer, call, eventually, require, scrape, serve
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps the figure")
+pytestmark = [
+    pytest.mark.realtime,
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps the figure"),
+]
 SERVERS = {
     "uvicorn": "uvicorn blocking_app:app --port {port}",
     "hypercorn": "hypercorn blocking_app:app --bind 127.0.0.1:{port}",

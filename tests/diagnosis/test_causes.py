@@ -1,4 +1,4 @@
-"""Faults are planted as long sleeps, so that a busy machine does not change the largest cause."""
+"""Planted faults, found by the real sampler. test_classify.py has each cause from fixtures."""
 
 import asyncio
 import gc
@@ -30,6 +30,7 @@ from support import Scrape, call
 
 pytestmark = [
     pytest.mark.anyio,
+    pytest.mark.realtime,
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a thread's state"),
 ]
 LONG = 0.4
@@ -64,7 +65,7 @@ def app_of(*endpoints, **options):
     return Starlette(routes=list(map(route, endpoints)), **options)
 
 
-def main_cause(record, ignoring=("cpu_wait", "gc")):
+def main_cause(record, ignoring=("cpu_wait",)):
     """Return the largest cause, with its step, route and function."""
     totals = Counter()
     for each in record.causes:
@@ -297,11 +298,11 @@ async def test_requests_that_end_right_after_a_collection_know_of_it(diagnosed, 
     async def collect():
         gc.collect()
 
-    app, heap = diagnosed(app_of(collect)), [[]] * 30_000_000
+    app, heap = diagnosed(app_of(collect)), [[] for _ in range(1_000_000)]
     for _ in range(4):
         await call(app, "GET", "/collect")
     heap.clear()
-    assert [main_cause(record, ["cpu_wait"])[0] for record in seen.requests] == ["gc"] * 4
+    assert [main_cause(record)[0] for record in seen.requests] == ["gc"] * 4
 
 
 async def test_many_threads_cost_the_app_few_descriptors(diagnosed, seen):
@@ -363,13 +364,8 @@ async def test_waiting_for_the_gil_names_its_holder(diagnosed, seen):
         while not stop:
             pass
 
-    def release_the_gil_often():
-        end = time.perf_counter() + 3 * LONG
-        while time.perf_counter() < end:
-            os.stat(".")
-
     async def in_thread():
-        await anyio.to_thread.run_sync(release_the_gil_often)
+        await anyio.to_thread.run_sync(lambda: [time.sleep(0) for _ in range(100)])
 
     stop, thread = False, threading.Thread(target=hog)
     thread.start()
@@ -378,7 +374,7 @@ async def test_waiting_for_the_gil_names_its_holder(diagnosed, seen):
     finally:
         stop = True
         thread.join()
-    ignoring = ("cpu_wait", "gc", "running")  # On a busy machine the hog itself may lack a core.
+    ignoring = ("cpu_wait", "running")  # On a busy machine the hog itself may lack a core.
     assert main_cause(seen.requests[0], ignoring) == ("gil", None, "", "hog")
 
 
@@ -399,7 +395,7 @@ async def test_on_trio_the_cause_is_unknown(diagnosed, seen):
 
 
 async def test_a_long_stall_is_logged_once_with_its_stack(diagnosed, caplog, monkeypatch):
-    monkeypatch.setattr("stepwatch._diagnosis.sampler.sampler._next_stall_log_at", 0.0)
+    monkeypatch.setattr("stepwatch._diagnosis.sampler.sampler.stalls._next_warning_at", 0.0)
 
     async def culprit():
         predict()

@@ -13,7 +13,7 @@ from stepwatch import configure, get_recorder, instrument, request, step
 from stepwatch.exporters import OpenTelemetryExporter, PrometheusExporter
 from support import Scrape, answer, call, scrape
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.realtime]
 
 
 async def blocks(scope, receive, send):

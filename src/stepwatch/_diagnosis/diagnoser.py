@@ -11,11 +11,12 @@ from .._core.pipeline import Pipeline
 from .._core.records import CauseRecord
 from . import arrival
 from .garbage import collections
+from .internals import can_read_frames
 from .loops import LoopMonitor, monitors
 from .owners import profile_of, runs_async_code
 from .profile import Blame, Profile, cause_records
 from .sampler import sampler
-from .signals import can_read_frames, signals
+from .signals import signals
 
 # The share of the time that asking the kernel about connections may take: while the loop is on
 # time, and while it is held, when the waits matter and the loop has no time to lose anyway.
@@ -127,7 +128,7 @@ def _server_queue_causes(now: float, seconds: float, held: float) -> list[CauseR
     """Divide a wait at this host among whatever kept the loop from reading the request."""
     entries = [
         (Blame("server_queue") if blame.cause == "awaiting" else _as_root(blame), weight)
-        for blame, weight in sampler.loop_shares(get_ident(), now - seconds)
+        for blame, weight in sampler.loop_history.shares(get_ident(), now - seconds)
         if weight > 0
     ] or [  # The sampler was asleep, so only the loop's lag can tell.
         (Blame("server_queue", root="event_loop"), held),

@@ -1,21 +1,18 @@
 """Picks, from a stack, the function and line to name. Only the sampler's thread uses it."""
 
-import opcode
 import os
 import sys
 import sysconfig
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Literal, NamedTuple
 
 from .._core.records import Frame
+from .internals import LOOP_DISPATCHERS, Stack
 
 MAX_STACK_FRAMES = 16
-_MAX_WALKED_FRAMES = 256
 _MAX_CACHED_CODE, _MAX_CACHED_STACKS = 10_000, 1000
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_FUNCTION_START = bytes([opcode.opmap["RESUME"], 0])
 _FRAMEWORKS = {"starlette", "fastapi", "litestar", "quart", "django"}
 
 
@@ -34,20 +31,6 @@ class _Code(NamedTuple):
     is_entry: bool  # What called this is the server's, the event loop's or middleware's code.
 
 
-def stack_of(top: FrameType | None) -> Iterator[FrameType]:
-    """Yield a thread's frames, innermost first, but not one that has yet to run anything.
-
-    Python gives up the GIL as a function starts, after what may have been a long operation.
-    """
-    if top is not None and top.f_code.co_code[top.f_lasti : top.f_lasti + 2] == _FUNCTION_START:
-        top = top.f_back
-    for _ in range(_MAX_WALKED_FRAMES):
-        if top is None:
-            return
-        yield top
-        top = top.f_back
-
-
 class Locator:
     def __init__(self) -> None:
         self._known: dict[int, tuple[_Code, CodeType]] = {}
@@ -62,19 +45,18 @@ class Locator:
         if package not in _FRAMEWORKS:
             self._installed_apps.add(package)
 
-    def locate(self, frames: Iterable[FrameType], *, stop_at: CodeType | None = None) -> Location:
-        """Find the innermost frame of the app's own code among frames that go from inner to outer.
+    def locate(self, stack: Stack, *, stop_at: CodeType | None = None) -> Location:
+        """Find the innermost frame of the app's own code.
 
         `stop_at` is the code that runs the event loop, if the loop has no frames of its own.
         """
         found: list[tuple[_Code, int]] = []
-        for frame in frames:
-            code = frame.f_code
+        for code, line in stack:
             if code is stop_at:
                 break
             described = (self._known.get(id(code)) or self._describe(code))[0]
             if described.kind != "ours":
-                found.append((described, frame.f_lineno or code.co_firstlineno))
+                found.append((described, line or code.co_firstlineno))
                 if described.is_entry:
                     break
         if (location := self._in_app.get(key := tuple(found))) is None:
@@ -126,7 +108,7 @@ class Locator:
         # A comprehension or a lambda is named after the function that it is in.
         names = [name for name in code.co_qualname.split(".") if not name.startswith("<")]
         is_asgi_app = {"scope", "receive", "send"} <= {*code.co_varnames[: code.co_argcount]}
-        is_entry = is_asgi_app or code.co_qualname in ("Handle._run", "BaseEventLoop._run_once")
+        is_entry = is_asgi_app or code.co_qualname in LOOP_DISPATCHERS
         described = _Code(kind, (names or [code.co_name])[-1][:200], _relative(path), is_entry)
         if len(self._known) >= _MAX_CACHED_CODE:
             self._known.clear()

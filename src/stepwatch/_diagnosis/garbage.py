@@ -1,17 +1,13 @@
 """Times the garbage collector's pauses."""
 
 import gc
-import sys
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from time import perf_counter
 
 from .._store import in_forked_child
 
 LONG_PAUSE_SECONDS = 0.025
 _MAX_UNRECORDED = 100_000
-_NEVER = 2**31 - 1  # A threshold that no count of objects reaches.
 
 
 class Collections:
@@ -60,35 +56,3 @@ class Collections:
 
 collections = Collections()
 in_forked_child(collections.unrecorded.clear)
-
-_threshold_before: int | None = None
-
-
-@contextmanager
-def no_collection() -> Iterator[None]:
-    """Put off collections while other threads' frames are read.
-
-    Python 3.11 can collect inside any allocation, also inside `sys._current_frames()` and
-    `frame.f_back`. A finalizer can then let another thread leave the frame that is being read,
-    which deadlocks or crashes. Later versions only collect between bytecodes.
-
-    It raises the threshold, because `gc.enable()` could undo a `gc.disable()` of the app's.
-    """
-    global _threshold_before
-    if sys.version_info >= (3, 12) or (threshold := gc.get_threshold()[0]) == _NEVER:
-        yield
-        return
-    _threshold_before = threshold
-    gc.set_threshold(_NEVER)
-    try:
-        yield
-    finally:
-        _restore_threshold()
-
-
-def _restore_threshold() -> None:
-    if _threshold_before is not None and gc.get_threshold()[0] == _NEVER:
-        gc.set_threshold(_threshold_before)
-
-
-in_forked_child(_restore_threshold)

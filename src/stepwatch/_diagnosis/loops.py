@@ -2,11 +2,13 @@
 
 import asyncio
 import contextvars
-import sys
+import inspect
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
 from time import perf_counter
 from types import CodeType
 
@@ -70,8 +72,9 @@ class LoopMonitor:
             self.last_hold_ended_at = now
         self.ticks += 1
         self.polled_at = self.due_at
-        if self.idle_code is None and (caller := sys._getframe().f_back):
-            self.idle_code = caller.f_code
+        if self.idle_code is None:
+            with suppress(AttributeError):  # A loop that is driven from C has no caller.
+                self.idle_code = attrgetter("f_back.f_code")(inspect.currentframe())
         if self.has_requests:
             self.has_requests, self._last_request_at = False, now
         is_idle = now - self._last_request_at > IDLE_AFTER_SECONDS
@@ -88,8 +91,8 @@ class LoopMonitor:
     def is_running(self) -> bool:
         return (loop := self.loop()) is not None and loop.is_running()
 
-    def is_held(self, now: float) -> bool:
-        return now > self.due_at + ON_TIME_SECONDS
+    def overdue_seconds(self, now: float) -> float:
+        return now - self.due_at if now > self.due_at + ON_TIME_SECONDS else 0.0
 
     def held_seconds(self, since: float) -> float:
         """Return how long the loop has been held since a time. Call it on the loop."""

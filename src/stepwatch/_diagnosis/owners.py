@@ -3,35 +3,27 @@
 import asyncio
 import sys
 from threading import get_ident
-from typing import NamedTuple
 
 from .._capture.batches import Batch, requests_of
 from .._capture.request import Request
 from .._capture.runs import StepOwner, StepRun
 from .._store import in_forked_child
 from .frames import Locator
+from .internals import Innermost
 from .loops import monitors
 from .profile import Profile
+from .snapshot import Work
 
-Innermost = StepRun | StepOwner | None
 _BATCH_DEPTH = 100  # A batch is deeper than any of the steps that wait for it.
 
 
-class Work(NamedTuple):
-    """What some code is part of. `depth` is greater for a step inside more steps or a batch."""
-
-    step: str | None = None
-    requests: tuple[Request, ...] = ()
-    depth: int = 0
-
-
-def work_of(innermost: Innermost) -> Work:
-    if not isinstance(innermost, StepRun):
-        return Work(None, requests_of(innermost), _BATCH_DEPTH * isinstance(innermost, Batch))
-    _, requests, depth = work_of(innermost.owner)
-    if innermost.arguments is None:  # A task can outlive the step that started it.
-        return Work(None, requests, depth)
-    return Work(innermost.name, requests, depth + 1 + len(innermost.parents))
+def work_of(innermost: Innermost, locator: Locator) -> Work:
+    owner = innermost.owner if isinstance(innermost, StepRun) else innermost
+    requests = requests_of(owner)
+    step, depth = None, _BATCH_DEPTH * isinstance(owner, Batch)
+    if isinstance(innermost, StepRun) and _is_open(innermost):  # A task can outlive its step.
+        step, depth = innermost.name, depth + 1 + len(innermost.parents)
+    return Work(step, _route_of(requests[0], locator) if requests else "", requests, depth)
 
 
 def profile_of(request: Request) -> Profile:
@@ -40,11 +32,10 @@ def profile_of(request: Request) -> Profile:
     return request.profile  # type: ignore[no-any-return]
 
 
-def route_of(work: Work, locator: Locator) -> str:
-    """Return the route that some work is for. It is empty if no HTTP client waits for the work."""
-    if not work.requests or work.requests[0].finished_at is not None:
+def _route_of(request: Request, locator: Locator) -> str:
+    """Return a request's route. It is empty once the client has its reply."""
+    if request.finished_at is not None:
         return ""
-    request = work.requests[0]
     profile = profile_of(request)
     if profile.route is None and (carrier := request.carrier):
         route, endpoint = carrier.route_and_endpoint()

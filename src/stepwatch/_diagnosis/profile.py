@@ -27,14 +27,25 @@ Shares = list[tuple[Blame, float]]
 """How one moment divides among causes. The shares add up to one."""
 
 
-class _UncertainWait(NamedTuple):
-    """A sample of a request that awaited I/O while the loop was held, and so was not polled."""
+class Charge(NamedTuple):
+    """How one request spent the seconds that one snapshot stands for.
 
-    at: float
-    seconds: float
+    Attributes:
+        during: The request's own step.
+        is_on_loop: Its own code was running on the event loop.
+        wait: If it was awaiting, a value that is equal for as long as that wait lasts.
+        polled_at: Its loop had delivered all I/O that was ready by then.
+        if_ready: Set if it awaited I/O while the loop was held, so that nobody could see whether
+            the I/O was ready. These are then the shares if it was.
+    """
+
     during: str | None
-    if_not_ready: Blame
-    if_ready: Shares
+    seconds: float
+    shares: Shares
+    is_on_loop: bool = False
+    wait: object = None
+    polled_at: float = 0.0
+    if_ready: Shares | None = None
 
 
 class Profile:
@@ -54,37 +65,37 @@ class Profile:
         self.waits: list[CauseRecord] = []
         self.can_be_sampled = True
         self._seconds: defaultdict[tuple[str | None, Blame], float] = defaultdict(float)
-        self._awaited: object = None
+        self._wait: object = None
         self._awaited_seconds = 0.0
-        self._uncertain: list[_UncertainWait] = []
+        self._uncertain: list[tuple[float, Charge]] = []  # Each with the time of its snapshot.
 
     def add(self, during: str | None, shares: Shares, seconds: float) -> None:
         for blame, share in shares:
-            if share > 0:
+            if share * seconds > 0:
                 if len(self._seconds) >= _MAX_ENTRIES and (during, blame) not in self._seconds:
                     blame = Blame(blame.cause, blame.step)
                 self._seconds[during, blame] += seconds * share
 
-    def note_awaited(self, awaited: object, polled_at: float) -> None:
-        """Settle earlier uncertain samples, given what the request awaits now, if anything."""
-        if awaited is not self._awaited:
+    def charge(self, charge: Charge, at: float) -> None:
+        """Add one snapshot's charge, and settle the uncertain ones that it tells more about."""
+        if charge.wait is not self._wait:
             self._end_wait()
-            self._awaited = awaited
+            self._wait = charge.wait
         uncertain = self._uncertain
-        while uncertain and uncertain[0].at <= polled_at:  # The loop has looked: it was not ready.
-            wait = uncertain.pop(0)
-            self.add_awaiting(wait.during, wait.if_not_ready, wait.seconds)
+        while uncertain and uncertain[0][0] <= charge.polled_at:  # The I/O was not ready then.
+            self._add_certain(uncertain.pop(0)[1])
+        if charge.if_ready is None:
+            return self._add_certain(charge)
+        if len(uncertain) >= _MAX_ENTRIES:  # In a very long hold, later snapshots share an entry.
+            charge = charge._replace(seconds=charge.seconds + uncertain.pop()[1].seconds)
+        uncertain.append((at, charge))
 
-    def add_awaiting(self, during: str | None, blame: Blame, seconds: float) -> None:
-        self.add(during, [(blame, 1.0)], seconds)
-        self._awaited_seconds += seconds
-
-    def add_uncertain(
-        self, at: float, seconds: float, during: str | None, if_not_ready: Blame, if_ready: Shares
-    ) -> None:
-        if len(self._uncertain) >= _MAX_ENTRIES:  # In a very long hold, later samples share one.
-            seconds += self._uncertain.pop().seconds
-        self._uncertain.append(_UncertainWait(at, seconds, during, if_not_ready, if_ready))
+    def _add_certain(self, charge: Charge) -> None:
+        self.add(charge.during, charge.shares, charge.seconds)
+        if charge.wait is not None:
+            self._awaited_seconds += charge.seconds
+        if charge.is_on_loop:
+            self.loop_held += charge.seconds * sum(s for b, s in charge.shares if b.cause != "gc")
 
     def _end_wait(self) -> None:
         """Divide the time in which the I/O became ready, at a moment that nobody saw.
@@ -93,12 +104,12 @@ class Profile:
         a quick call is not blamed for a long hold of the loop, nor the loop for a slow call.
         """
         uncertain, self._uncertain = self._uncertain, []
-        not_ready = min(sum(wait.seconds for wait in uncertain) / 2, self._awaited_seconds)
-        for wait in uncertain:
-            seconds = min(not_ready, wait.seconds)
+        not_ready = min(sum(charge.seconds for _, charge in uncertain) / 2, self._awaited_seconds)
+        for _, charge in uncertain:
+            seconds = min(not_ready, charge.seconds)
             not_ready -= seconds
-            self.add(wait.during, [(wait.if_not_ready, 1.0)], seconds)
-            self.add(wait.during, wait.if_ready, wait.seconds - seconds)
+            self.add(charge.during, charge.shares, seconds)
+            self.add(charge.during, charge.if_ready or [], charge.seconds - seconds)
         self._awaited_seconds = 0.0
 
     def finish(self, duration: float) -> tuple[list[CauseRecord], float]:

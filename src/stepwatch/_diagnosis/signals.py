@@ -1,6 +1,6 @@
 """The signals that are always on: the event loop's lag, collections, and the thread pools."""
 
-import sys
+import asyncio
 import weakref
 from collections import Counter
 from contextlib import suppress
@@ -12,14 +12,11 @@ from .._capture.request import Request
 from .._core import catalog
 from .._core.metrics import RecorderMetrics
 from .._store import every_second, in_forked_child
-from . import pools
-from .garbage import collections, no_collection
+from . import internals
+from .garbage import collections
 from .loops import LoopMonitor, monitor_running_loop, monitors
 
 _POOL_READING_SECONDS = 0.1
-
-can_read_frames = getattr(sys, "_is_gil_enabled", lambda: True)
-"""Tells whether other threads' frames may be read. Without the GIL, that can crash."""
 
 
 class Signals:
@@ -87,14 +84,9 @@ def _read_pools(monitor: LoopMonitor) -> Counter[Any]:
     loads = {}
     if monitor.thread_limiter:
         statistics = monitor.thread_limiter.statistics()
-        loads[pools.ANYIO_POOL] = statistics.borrowed_tokens, statistics.tasks_waiting
-    if (
-        (loop := monitor.loop())
-        and (executor := pools.default_executor(loop))
-        and can_read_frames()
-    ):
-        with no_collection():
-            loads["asyncio"] = pools.executor_load(executor, sys._current_frames())
+        loads[internals.ANYIO_POOL] = statistics.borrowed_tokens, statistics.tasks_waiting
+    if load := internals.default_executor_load(asyncio.get_running_loop()):
+        loads["asyncio"] = load
     gauges = catalog.THREAD_POOL_BUSY, catalog.THREAD_POOL_WAITING
     return Counter(
         {

@@ -1,17 +1,26 @@
-"""Joins consecutive samples of one hold of the event loop into a stall."""
+"""Joins consecutive snapshots of one hold of the event loop into a stall, and logs long ones."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from time import perf_counter
 
 from .._core.pipeline import Pipeline
+from .._core.warnings import warn
+from .classify import LoopHold
+from .loops import TICK_SECONDS
 from .profile import Blame
-from .sample import LoopState
+from .snapshot import Snapshot, Work
+
+LONG_STALL_SECONDS = 0.25
+_HUNG_SECONDS = 5.0  # A stall that has lasted this long is logged without waiting for its end.
+_SECONDS_BETWEEN_WARNINGS = 10.0
 
 
 class Stall:
     """A time in which one piece of code kept the event loop from running anything else.
 
     Attributes:
+        turn: The turn of the loop that it is in, as in `LoopSnapshot`.
         seconds: An estimate, without the garbage collector's pauses and waits for the GIL.
         request_ids: The requests that the code was working for. Empty for a background task.
         pipeline: The first of those requests' pipeline.
@@ -19,24 +28,21 @@ class Stall:
         was_logged: Whether a warning has told of it.
     """
 
-    def __init__(self, loop: LoopState) -> None:
+    def __init__(self, turn: object) -> None:
+        self.turn = turn
         self.seconds = 0.0
         self.request_ids: tuple[str, ...] = ()
         self.pipeline: Pipeline | None = None
         self.is_over = self.was_logged = False
-        self._identity = _identity(loop)
         self._seconds_by_code: defaultdict[Blame, float] = defaultdict(float)
 
-    def add_sample(self, loop: LoopState, holder: Blame, seconds: float) -> None:
+    def add(self, work: Work, holder: Blame, seconds: float) -> None:
         self.seconds += seconds
         if holder in self._seconds_by_code or len(self._seconds_by_code) < 100:
             self._seconds_by_code[holder] += seconds
-        if requests := loop.work.requests:  # A server's task runs for a while before its request.
+        if requests := work.requests:  # A server's task runs for a while before its request.
             self.request_ids = tuple(request.request_id for request in requests)
             self.pipeline = requests[0].pipeline
-
-    def goes_on_in(self, loop: LoopState) -> bool:
-        return self._identity == _identity(loop)
 
     @property
     def blame(self) -> Blame:
@@ -60,27 +66,51 @@ class Stall:
         return f"{text}. Run that code in a thread.{''.join(stack)}"
 
 
-def _identity(loop: LoopState) -> object:
-    # The timer is overdue during a stall, so the loop cannot go round without counting a tick.
-    return loop.monitor.ticks, loop.running
-
-
 class StallTracker:
-    """Calls `listener` with each stall, after every sample of it and once more when it is over."""
+    """Follows the stalls of every loop.
 
-    def __init__(self, listener: Callable[[Stall], None]) -> None:
-        self._listener = listener
+    Attributes:
+        listeners: Called on the sampler's thread with each stall, after every snapshot of it.
+    """
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[Stall], None]] = []
         self._open: dict[int, Stall] = {}
+        self._next_warning_at = 0.0
+        self._unlogged = 0
 
-    def add_sample(self, loops: list[LoopState], elapsed: float) -> None:
+    def add(self, snapshot: Snapshot, holds: Mapping[int, LoopHold]) -> None:
         before, self._open = self._open, {}
-        for loop in loops:
-            if loop.holder is not None:
-                goes_on = loop.thread in before and before[loop.thread].goes_on_in(loop)
-                stall = before.pop(loop.thread) if goes_on else Stall(loop)
-                stall.add_sample(loop, loop.holder, elapsed * loop.held_share)
-                self._open[loop.thread] = stall
-                self._listener(stall)
-        for stall in before.values():
+        for thread, (_, holder, held_share) in holds.items():
+            if holder is not None:
+                loop, interval = snapshot.loops[thread], snapshot.interval
+                turn = loop.turn
+                goes_on = thread in before and before[thread].turn == turn
+                self._open[thread] = stall = before.pop(thread) if goes_on else Stall(turn)
+                # Snapshots can be far apart, but a stall is no longer than the loop is late.
+                seconds = min(interval.seconds, loop.held_seconds + TICK_SECONDS)
+                stall.add(snapshot.threads[thread].work, holder, seconds * held_share)
+                for listener in self.listeners:
+                    listener(stall)
+                self._log(stall, _HUNG_SECONDS)
+        self._end(before)
+
+    def end_all(self) -> None:
+        before, self._open = self._open, {}
+        self._end(before)
+
+    def _end(self, stalls: dict[int, Stall]) -> None:
+        for stall in stalls.values():
             stall.is_over = True
-            self._listener(stall)
+            self._log(stall, LONG_STALL_SECONDS)
+
+    def _log(self, stall: Stall, min_seconds: float) -> None:
+        if stall.seconds < min_seconds or stall.was_logged:
+            return
+        stall.was_logged = True
+        if (now := perf_counter()) < self._next_warning_at:
+            self._unlogged += 1
+            return
+        skipped = f"\n{self._unlogged} more stalls since the last such warning were not logged."
+        warn(stall.describe() + (skipped if self._unlogged else ""))
+        self._next_warning_at, self._unlogged = now + _SECONDS_BETWEEN_WARNINGS, 0

@@ -1,7 +1,7 @@
 """Decides which recorders add up: those that belong to one server and have one name."""
 
+import inspect
 import re
-import sys
 import threading
 import traceback
 from collections import defaultdict, deque
@@ -151,7 +151,7 @@ def mark_process_as_serving() -> None:
 
 def _module_being_run() -> tuple[str, _Line]:
     """Return the innermost module whose top level is running. A thread counts as `__main__`."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "<module>":
             return frame.f_globals.get("__name__", ""), (frame.f_code.co_filename, line)
     return "__main__", ("", 0)
@@ -159,7 +159,7 @@ def _module_being_run() -> tuple[str, _Line]:
 
 def _calling_line() -> _Line:
     """Return the line that called into this package."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__", "").partition(".")[0] != "stepwatch":
             return frame.f_code.co_filename, line
     return "", 0

@@ -1,0 +1,345 @@
+"""Every private name of CPython, anyio and the servers that Stepwatch reads.
+
+Each function returns plain values, weak references, and objects of our own. Those that look at
+another thread do so in one `AtomicRead`. Where a name is missing the answer is empty, so the time
+is reported as awaiting or unknown. tests/diagnosis/test_internals.py checks each name.
+"""
+
+import asyncio
+import ctypes
+import gc
+import opcode
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import thread as executors
+from contextvars import Context
+from functools import cache, partial
+from itertools import compress, repeat, takewhile
+from operator import attrgetter, call, eq, is_, itemgetter, methodcaller
+from types import BuiltinFunctionType, CodeType, CoroutineType, FunctionType
+from typing import Any, NamedTuple
+
+from .._capture.context import current
+from .._capture.runs import StepOwner, StepRun
+from .atomic import (
+    AtomicRead,
+    Held,
+    are_of_type,
+    attribute,
+    column,
+    flatten,
+    last,
+    not_none,
+    of_type,
+    referents,
+    result_of,
+    where,
+)
+
+Innermost = StepRun | StepOwner | None
+"""The step, or else the request or the batch, that is current in a context."""
+
+Stack = list[tuple[CodeType, int | None]]
+"""Each frame's code and line, innermost first."""
+
+TaskReference = weakref.ref["asyncio.Task[Any]"]
+"""Each has been hashed while its task was alive, so it stays usable as a key afterwards."""
+
+ANYIO_POOL = "anyio"
+LOOP_DISPATCHERS = ("Handle._run", "BaseEventLoop._run_once")
+"""The functions of asyncio that call all code on the loop."""
+ANYIO_THREAD_CALL = "run_sync_in_worker_thread"
+"""A task in this coroutine waits for one of anyio's threads, or for that thread's result."""
+WAITS_FOR_TASKS = {"_wait", "wait_for", "__aexit__", "_aexit", "call_next", "body_stream"}
+"""Coroutines of asyncio, anyio and Starlette that only wait for other tasks."""
+
+_MAX_FRAMES = 256
+_tasks_module: Any = asyncio.tasks
+_current_frames = sys._current_frames
+_FUTURE_TYPES = asyncio.Future, getattr(asyncio.futures, "_PyFuture", asyncio.Future)
+_CODE_AND_LINE = attrgetter("f_code", "f_lineno")
+_FUNCTION_START = bytes([opcode.opmap["RESUME"], 0])
+
+can_read_frames = getattr(sys, "_is_gil_enabled", lambda: True)
+"""Tells whether other threads' frames may be read. Without the GIL, that can crash."""
+
+
+@cache
+def interpreter_memory() -> range:
+    """Return addresses that include the GIL's, but no lock of the app's: those are on the heap."""
+    try:
+        start = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
+    except ValueError:
+        return range(0)
+    return range(start, start + 2**18)
+
+
+def socket_descriptor(receive: object) -> int | None:
+    """Return the socket behind an ASGI `receive`. ASGI has none, but uvicorn's is a method."""
+    transport: Any = getattr(getattr(receive, "__self__", None), "transport", None)
+    socket = transport.get_extra_info("socket") if hasattr(transport, "get_extra_info") else None
+    return socket.fileno() if socket else None
+
+
+def _loaded_class(module: str, name: str) -> tuple[type, ...]:
+    """Return a library's class for `of_type`, or no class if the app has not imported it."""
+    found = getattr(sys.modules.get(module), name, None)
+    return (found,) if isinstance(found, type) else ()
+
+
+def _anyio_worker_class() -> tuple[type, ...]:
+    return _loaded_class("anyio._backends._asyncio", "WorkerThread")
+
+
+def _innermost_in(contexts: Iterable[Context]) -> Iterator[Innermost]:
+    return map(Context.get, contexts, repeat(current))
+
+
+# Threads
+
+
+class ThreadInfo(NamedTuple):
+    """One Python thread. `pool` is `ANYIO_POOL`, or the id of an executor's queue, or None."""
+
+    native_id: int
+    pool: str | int | None
+    has_job: bool
+
+
+def threads() -> dict[int, ThreadInfo]:
+    """Return the threads that `threading` knows of, by ident."""
+    read = AtomicRead()
+    active: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
+    held = read.hold(_values([active]))
+    idents, native_ids = read.copy(active), read.copy(column(held, "_native_id"))
+
+    anyio_workers = read.hold(of_type(held, _anyio_worker_class()))
+    anyio_idents = read.copy(column(anyio_workers, "_ident"))
+    anyio_jobs = read.copy(column(column(anyio_workers, "queue"), "unfinished_tasks"))
+
+    queues = [_executor_queues()]
+    executor_idents = read.copy(column(map(call, flatten(queues)), "_ident"))
+    executor_pools = read.copy(map(id, _values(queues)))
+    tops = read.hold(result_of(_current_frames))
+    top_idents, top_codes = read.copy(flatten(tops)), read.copy(column(_values(tops), "f_code"))
+    read.run()
+
+    pools: dict[int, tuple[Any, bool]] = {}
+    for ident, jobs in zip(anyio_idents, anyio_jobs, strict=True):
+        pools[ident] = ANYIO_POOL, bool(jobs)
+    idle_code, codes = executors._worker.__code__, dict(zip(top_idents, top_codes, strict=True))
+    for ident, pool in zip(executor_idents, executor_pools, strict=True):
+        pools[ident] = pool, codes.get(ident, idle_code) is not idle_code
+    return {
+        ident: ThreadInfo(native_id, *pools.get(ident, (None, False)))
+        for ident, native_id in zip(idents, native_ids, strict=True)
+        if native_id
+    }
+
+
+def _values(dicts: Iterable[dict[Any, Any]]) -> Iterator[Any]:
+    """Start to iterate only when the read runs. Until then the dicts may change in size."""
+    return flatten(map(dict.values, dicts))
+
+
+def stack(thread: int) -> Stack:
+    """Return a thread's stack, but not a frame that has yet to run anything.
+
+    Python gives up the GIL as a function starts, after what may have been a long operation.
+    """
+    read = AtomicRead()
+    frames = _hold_frames(read, thread)
+    found, offsets = read.copy(map(_CODE_AND_LINE, frames)), read.copy(column(frames, "f_lasti"))
+    read.run()
+    is_starting = found and found[0][0].co_code[offsets[0] : offsets[0] + 2] == _FUNCTION_START
+    return found[1:] if is_starting else found
+
+
+def _hold_frames(read: AtomicRead, thread: int) -> Held:
+    top = not_none(map(dict.get, result_of(_current_frames), (thread,)))
+    return read.follow(top, partial(column, name="f_back"), _MAX_FRAMES)
+
+
+# Executors
+
+
+def _executor_queues() -> dict["weakref.ref[threading.Thread]", Any]:
+    """Return the queue of each thread of every `ThreadPoolExecutor`."""
+    return executors._threads_queues.data  # type: ignore[attr-defined,no-any-return]
+
+
+def default_executor_load(loop: asyncio.AbstractEventLoop) -> tuple[int, int] | None:
+    """Return the busy threads and the queued jobs of the pool behind `asyncio.to_thread`.
+
+    Call it on the loop. The answer is None until the loop has made that pool.
+    """
+    # uvloop keeps it in a C field, which only the garbage collector's view shows.
+    candidates = [getattr(loop, "_default_executor", None), *gc.get_referents(loop)]
+    executor = next((each for each in candidates if isinstance(each, ThreadPoolExecutor)), None)
+    if executor is None or not can_read_frames():
+        return None
+    queue = executor._work_queue
+    busy = sum(each.has_job for each in threads().values() if each.pool == id(queue))
+    return busy, queue.qsize()
+
+
+def running_job(thread: int) -> list[Innermost]:
+    """Return who gave an executor's thread its job, and then everyone who awaits the result."""
+    read = AtomicRead()
+    frames = where(_hold_frames(read, thread), "f_code", executors._WorkItem.run.__code__)
+    variables = read.hold(column(frames, "f_locals"))
+    callbacks = _future_callbacks(read, map(methodcaller("get", "self"), variables))
+    found = read.copy(_innermost_in(map(itemgetter(1), flatten(callbacks))))
+    # Before Python 3.13 `f_locals` is a copy, which the frame keeps with all that is in it.
+    read.copy(map(dict.clear, of_type(variables, dict)))
+    read.run()
+    return found
+
+
+def awaiting_queued_jobs(pool: int) -> list[Innermost]:
+    """Return everyone who awaits a job that is still in an executor's queue."""
+    read = AtomicRead()
+    queues = read.hold(_values([_executor_queues()]))
+    is_wanted = map(eq, map(id, queues), repeat(pool))
+    contents = read.hold(referents(last(read.hold(compress(queues, is_wanted)))))
+    if sys.version_info < (3, 13):  # The queue keeps its items in a list.
+        contents = read.hold(flatten(of_type(contents, list)))
+    callbacks = _future_callbacks(read, of_type(contents, executors._WorkItem))
+    after_the_first = map(itemgetter(slice(1, None)), callbacks)
+    found = read.copy(_innermost_in(map(itemgetter(1), flatten(after_the_first))))
+    read.run()
+    return found
+
+
+def _future_callbacks(read: AtomicRead, jobs: Iterable[Any]) -> Iterator[list[Any]]:
+    """Give the callbacks, each with its context, of the asyncio futures that stand for some jobs.
+
+    `asyncio.wrap_future` links the two futures by closures. Its own callback is the first, and has
+    the context of whoever submitted the job. Later ones are of those who wait for it.
+    """
+    closures = read.hold(flatten(attribute(jobs, "future", "_done_callbacks")))
+    cells = flatten(attribute(of_type(closures, FunctionType), "__closure__"))
+    return attribute(of_type(read.hold(referents(cells)), _FUTURE_TYPES), "_callbacks")
+
+
+# Tasks
+
+
+def all_tasks(loops: Iterable[asyncio.AbstractEventLoop]) -> list[TaskReference]:
+    """Return at least the unfinished tasks of these loops."""
+    registry = getattr(_tasks_module, "_scheduled_tasks", None)
+    found = set((_tasks_module._all_tasks if registry is None else registry).data)
+    if sys.version_info >= (3, 14):  # Tasks written in C are in a list of the interpreter's.
+        found.update(map(weakref.ref, flatten(map(asyncio.all_tasks, loops))))
+    return list(found)
+
+
+def running_task(loop: asyncio.AbstractEventLoop) -> TaskReference | None:
+    is_c_code = isinstance(asyncio.current_task, BuiltinFunctionType)
+    current_task = asyncio.current_task if is_c_code else _tasks_module._current_tasks.get
+    read = AtomicRead()
+    found = read.copy(map(weakref.ref, not_none(map(current_task, (loop,)))))
+    read.copy(map(hash, found))
+    read.run()
+    return found[0] if found else None
+
+
+def innermost_of_tasks(tasks: list[TaskReference]) -> list[Innermost]:
+    """Return what is current in each task. That is None for a task that has ended."""
+    read = AtomicRead()
+    held = read.hold(map(call, tasks))
+    states = read.copy(column(held, "_state"))
+    # Python 3.11 shows a task's context only to the garbage collector.
+    contexts = map(filter, repeat(Context.__instancecheck__), map(gc.get_referents, held))
+    found = read.copy(_innermost_in(map(next, contexts, repeat(Context()))))
+    read.run()
+    return [each if state == "PENDING" else None for each, state in zip(found, states, strict=True)]
+
+
+class Wait(NamedTuple):
+    """Where a task is suspended. All of this stays true for as long as it awaits the same future.
+
+    Attributes:
+        loop_id: The `id` of the task's loop.
+        future: None if the task is running, or is about to.
+        is_for_tasks: Whether the future is another task, or that of `asyncio.gather`.
+        timer_due_at: For `asyncio.sleep`, when it ends by the loop's clock.
+        anyio_thread: The ident of the thread of anyio's that has its job.
+    """
+
+    loop_id: int | None
+    stack: Stack
+    future: "weakref.ref[asyncio.Future[Any]] | None"
+    is_for_tasks: bool
+    timer_due_at: float | None
+    anyio_thread: int | None
+
+
+# What `async for`, `anext` and `__await__` return leads to its coroutine only as a referent.
+_WRAPPERS = "async_generator_asend async_generator_athrow coroutine_wrapper anext_awaitable"
+_NEXT_IN_CHAIN = {
+    "coroutine": attrgetter("cr_await"),
+    "async_generator": attrgetter("ag_await"),
+    "generator": attrgetter("gi_yieldfrom"),
+    **dict.fromkeys(_WRAPPERS.split(), gc.get_referents),
+    "list": itemgetter(0),
+}
+_FRAME_NAMES = {"coroutine": "cr_frame", "async_generator": "ag_frame", "generator": "gi_frame"}
+
+
+def wait_of(task: TaskReference) -> Wait:
+    read = AtomicRead()
+    held = read.hold(result_of(task))
+    loop_ids = read.copy(map(id, attribute(held, "_loop")))
+    futures = read.hold(of_type(read.hold(attribute(held, "_fut_waiter")), _FUTURE_TYPES))
+    references = read.copy(map(weakref.ref, futures))
+    for_tasks = read.copy(are_of_type(futures, (asyncio.Task, _tasks_module._GatheringFuture)))
+
+    # If the outermost coroutine is suspended, so is everything that it awaits.
+    outermost = read.hold(of_type(read.hold(attribute(held, "_coro")), CoroutineType))
+    chain = read.follow(where(outermost, "cr_suspended", True), _awaited_by, _MAX_FRAMES)
+    coroutines = read.hold(compress(chain, map(_FRAME_NAMES.__contains__, _type_names(chain))))
+    frames = map(getattr, coroutines, map(_FRAME_NAMES.get, _type_names(coroutines)))  # type: ignore[arg-type]
+    found: Stack = read.copy(map(_CODE_AND_LINE, not_none(frames)))
+
+    # A future that is written in Python is itself a generator, inside the innermost coroutine.
+    variables = read.hold(referents(last(read.hold(of_type(coroutines, CoroutineType)))))
+    timers = read.copy(attribute(of_type(variables, asyncio.TimerHandle), "_when"))
+    uvloop_timers = of_type(variables, _loaded_class("uvloop.loop", "TimerHandle"))
+    uvloop_due = read.copy(map(methodcaller("when"), uvloop_timers))
+    workers = read.copy(attribute(of_type(variables, _anyio_worker_class()), "_ident"))
+    read.run()
+
+    found.reverse()
+    # For a very short sleep uvloop sets no timer, and queues the call at once.
+    is_sleeping = any(code is asyncio.sleep.__code__ for code, _ in found[:2])
+    return Wait(
+        loop_id=loop_ids[0] if loop_ids else None,
+        stack=found,
+        future=references[0] if references else None,
+        is_for_tasks=any(for_tasks),
+        timer_due_at=[*timers, *uvloop_due, 0.0][0] if is_sleeping else None,
+        anyio_thread=workers[0] if workers else None,
+    )
+
+
+def _awaited_by(chain: Held) -> Iterator[Any]:
+    return map(call, takewhile(bool, map(_NEXT_IN_CHAIN.get, _type_names(chain))), chain)  # type: ignore[arg-type]
+
+
+def _type_names(objects: Held) -> Iterator[str]:
+    return column(map(type, objects), "__name__")
+
+
+def are_still_waiting(tasks: list[TaskReference], waits: list[Wait]) -> list[bool]:
+    """Tell, for each task, whether it is in this wait still, and the future is not yet done."""
+    read = AtomicRead()
+    no_future = type(None)  # Calling it gives None, as a dead reference does.
+    futures = read.hold(map(call, [wait.future or no_future for wait in waits]))
+    are_same = read.copy(map(is_, column(map(call, tasks), "_fut_waiter"), futures))
+    states = read.copy(column(futures, "_state"))
+    read.run()
+    return [is_same and state == "PENDING" for is_same, state in zip(are_same, states, strict=True)]

@@ -1,0 +1,132 @@
+"""Asks the kernel whether a thread is on a core, waits for one or for the GIL, or sleeps."""
+
+import os
+import threading
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import cached_property
+
+from .internals import interpreter_memory
+from .libc import AVAILABLE, ProcFile, libc
+from .snapshot import BUSY_CPU_RATE, KernelState, Scheduling
+
+_MEMORY_SECONDS = 0.1  # Rates are averaged over about this long.
+_FUTEX_CALLS = (b"202", b"98")  # The system call's number on x86-64 and on ARM64.
+
+
+class _KernelThread:
+    """The recent CPU use of one thread."""
+
+    def __init__(self, native_id: int, is_main: bool) -> None:
+        self._native_id = native_id
+        if is_main and not self._proc_file("stat").words():
+            self._native_id = os.getpid()  # After a fork, older Pythons still give the parent's id.
+        self.cpu_rate = 0.0
+        self._has_run = True
+        self._cpu_seconds = 0.0
+        self._scheduler_totals = (0, 0)
+        self._recent_run = self._recent_wait = 0.0
+
+    def _proc_file(self, name: str) -> ProcFile:
+        return ProcFile(f"/proc/self/task/{self._native_id}/{name}")
+
+    @cached_property
+    def _system_call(self) -> ProcFile:
+        return self._proc_file("syscall")
+
+    @cached_property
+    def _scheduler_statistics(self) -> ProcFile:
+        return self._proc_file("schedstat")
+
+    def read_cpu(self, elapsed: float) -> None:
+        # This is the id of the thread's CPU clock on Linux. `time.pthread_getcpuclockid` gives it
+        # too, but can crash if the thread has just ended.
+        with suppress(OSError):
+            seconds = time.clock_gettime(~self._native_id << 3 | 6)
+            self.cpu_rate = _smoothed(self.cpu_rate, seconds - self._cpu_seconds, elapsed)
+            self._has_run, self._cpu_seconds = seconds != self._cpu_seconds, seconds
+
+    def state(self) -> KernelState:
+        words = self._system_call.words()
+        if not words:
+            return "unknown"
+        if words[0] in (b"running", b"-1"):
+            return "runnable"
+        if int(words[1], 16) in interpreter_memory():
+            return "wants_gil"
+        return "futex" if words[0] in _FUTEX_CALLS else "asleep"
+
+    def scheduling(self, state: KernelState) -> Scheduling:
+        is_active = state in ("runnable", "wants_gil") or (state == "futex" and self._has_run)
+        if is_active and (words := self._scheduler_statistics.words()):
+            self._add_scheduler_totals(*map(int, words[:2]))
+        core_wait_share = self._recent_wait / (self._recent_run + self._recent_wait or 1)
+        return Scheduling(state, self.cpu_rate, core_wait_share, self._has_run)
+
+    def _add_scheduler_totals(self, total_run_ns: int, total_wait_ns: int) -> None:
+        """Update the moving averages of the time on a core, and of the time waiting for one."""
+        run = (total_run_ns - self._scheduler_totals[0]) / 1e9
+        wait = (total_wait_ns - self._scheduler_totals[1]) / 1e9
+        self._scheduler_totals = total_run_ns, total_wait_ns
+        kept = 0.5 ** ((run + wait) / _MEMORY_SECONDS)
+        # A first reading covers the thread's whole life, and must not outweigh the next ones.
+        weight = _MEMORY_SECONDS / max(run + wait, _MEMORY_SECONDS)
+        self._recent_run = self._recent_run * kept + run * weight
+        self._recent_wait = self._recent_wait * kept + wait * weight
+
+
+class Kernel:
+    """Reads the process's threads once for each snapshot, without releasing the GIL.
+
+    Attributes:
+        native_cpu_rate: The CPU seconds a second of the threads that are not Python's.
+    """
+
+    def __init__(self, native_ids: Mapping[int, int]) -> None:
+        """Take a first reading, which gives no rates: it covers the threads' whole lives."""
+        self.native_cpu_rate = 0.0
+        self._threads: dict[int, _KernelThread] = {}  # By native id: idents are reused at once.
+        self._process_seconds = time.process_time()
+        self._process_rate = 0.0
+        self.read(native_ids, (), float("inf"))
+
+    def read(
+        self, native_ids: Mapping[int, int], needed: Collection[int], elapsed: float
+    ) -> dict[int, Scheduling]:
+        """Describe, by ident, the `needed` threads and the busy ones that may hold them up."""
+        unknown = dict.fromkeys(needed, Scheduling())
+        if not AVAILABLE:
+            return unknown
+        main, sampler = threading.main_thread().ident, threading.get_ident()
+        known = self._threads
+        self._threads = {
+            native_id: known.get(native_id) or _KernelThread(native_id, ident == main)
+            for ident, native_id in native_ids.items()
+        }
+        for thread in self._threads.values():
+            thread.read_cpu(elapsed)
+        seconds = time.process_time()
+        self._process_rate = _smoothed(self._process_rate, seconds - self._process_seconds, elapsed)
+        self._process_seconds = seconds
+        python_rate = sum(thread.cpu_rate for thread in self._threads.values())
+        self.native_cpu_rate = max(self._process_rate - python_rate, 0.0)
+
+        threads = {
+            ident: self._threads[native_id]
+            for ident, native_id in native_ids.items()
+            if ident != sampler
+            and (ident in needed or self._threads[native_id].cpu_rate > BUSY_CPU_RATE)
+        }
+        states = {ident: thread.state() for ident, thread in threads.items()}
+        if "wants_gil" in states.values() and "runnable" in states.values():
+            # The thread that we took the GIL from may not have gone to sleep yet.
+            libc().usleep(30)
+            states |= {i: threads[i].state() for i in states if states[i] == "runnable"}
+        return unknown | {ident: threads[ident].scheduling(states[ident]) for ident in threads}
+
+
+def _smoothed(rate: float, seconds: float, elapsed: float) -> float:
+    """Return a moving average of CPU seconds a second, after one more reading."""
+    weight = 1 / (1 + _MEMORY_SECONDS / 2 / elapsed)
+    return rate + weight * (seconds / elapsed - rate)

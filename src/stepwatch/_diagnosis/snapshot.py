@@ -1,0 +1,138 @@
+"""The process at one moment, as plain values. `camera.py` takes one, and `classify.py` reads it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from .frames import Location
+
+BUSY_CPU_RATE = 0.05
+"""A thread that uses more of a core than this may be holding the GIL."""
+
+KernelState = Literal["runnable", "wants_gil", "futex", "asleep", "unknown"]
+Pool = str | int
+"""anyio's threads, or one `ThreadPoolExecutor`."""
+
+
+class Work(NamedTuple):
+    """What some code is part of.
+
+    Attributes:
+        route: Empty if no HTTP client waits for the work, and None if that is not known.
+        requests: The requests that it is for, as keys of `Snapshot.requests`.
+        depth: Greater for a step that is inside more steps, or in a batch.
+    """
+
+    step: str | None = None
+    route: str | None = ""
+    requests: tuple[Any, ...] = ()
+    depth: int = 0
+
+
+class Scheduling(NamedTuple):
+    """What the kernel says of a thread. Rates are moving averages.
+
+    Attributes:
+        cpu_rate: Its CPU seconds a second.
+        core_wait_share: The share of its runnable time in which it had no core.
+        has_run: Whether it has used any CPU time since the last snapshot.
+    """
+
+    state: KernelState = "unknown"
+    cpu_rate: float = 0.0
+    core_wait_share: float = 0.0
+    has_run: bool = True
+
+
+class ThreadSnapshot(NamedTuple):
+    """One thread. `pool` is set while it has a job of that pool's."""
+
+    scheduling: Scheduling = Scheduling()
+    work: Work = Work()
+    location: Location = Location()
+    pool: Pool | None = None
+
+
+class LoopSnapshot(NamedTuple):
+    """One event loop. Its thread's snapshot says what code is on it.
+
+    Attributes:
+        is_polling: It waits for I/O, with nothing to run.
+        held_seconds: How long its timers are overdue. It has not polled for I/O meanwhile.
+        polled_at: It has delivered all I/O that was ready by then.
+        turn: Equal in two snapshots if the loop has run nothing else in between.
+    """
+
+    is_polling: bool = False
+    held_seconds: float = 0.0
+    polled_at: float = 0.0
+    turn: object = None
+
+
+class TaskSnapshot(NamedTuple):
+    """One asyncio task that is not running.
+
+    Attributes:
+        loop: The ident of its loop's thread.
+        coroutines: The names in its chain of awaits, innermost first.
+        wait: Equal in two snapshots if it is in the same wait. None if it is ready to run.
+        awaits_tasks: It awaits another task, or `asyncio.gather`.
+        timer_overdue: For a sleep, the seconds since it should have ended. Negative until then.
+        anyio_thread: The ident of the thread of anyio's that has its job.
+    """
+
+    loop: int
+    work: Work = Work()
+    location: Location = Location()
+    coroutines: tuple[str, ...] = ()
+    wait: object = None
+    awaits_tasks: bool = False
+    timer_overdue: float | None = None
+    anyio_thread: int | None = None
+
+
+class RequestSnapshot(NamedTuple):
+    """One request in flight.
+
+    Attributes:
+        age: The seconds since it started.
+        threads: The idents of those that run its code, which may include a loop's.
+        queued_in: The executors in which it awaits a job that has no thread yet.
+    """
+
+    age: float
+    tasks: Sequence[TaskSnapshot] = ()
+    threads: Sequence[int] = ()
+    queued_in: Sequence[tuple[Pool, Work]] = ()
+    in_declared_wait: bool = False
+
+
+class Interval(NamedTuple):
+    """The time that a snapshot stands for, which is the time since the one before.
+
+    Attributes:
+        end: When it was taken, by `perf_counter`.
+        planned_seconds: How long the sampler meant to sleep.
+        gc_shares: The share of `seconds` that the garbage collector took, by generation.
+    """
+
+    end: float
+    seconds: float
+    planned_seconds: float
+    gc_shares: Sequence[float] = (0.0, 0.0, 0.0)
+
+
+class Snapshot(NamedTuple):
+    """Loops and threads are keyed by the thread's ident.
+
+    Attributes:
+        groups: With many requests in flight, each snapshot has one of this many groups of them.
+        threads: Those that work for these requests, or that may be holding them up.
+        native_cpu_rate: The CPU seconds a second of threads that are not Python's, such as torch's.
+    """
+
+    interval: Interval
+    loops: Mapping[int, LoopSnapshot]
+    threads: Mapping[int, ThreadSnapshot]
+    requests: Mapping[Any, RequestSnapshot]
+    groups: int = 1
+    native_cpu_rate: float = 0.0

@@ -1,0 +1,1 @@
+"""What Stepwatch does to the interpreter: its threads, and its hooks for fork, exit and the GC."""

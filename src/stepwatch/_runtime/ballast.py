@@ -1,0 +1,36 @@
+"""Keeps the garbage collector, and so the app's finalizers, off our threads.
+
+CPython counts the containers that were made, less those that were freed. The thread that takes
+this count past a threshold runs the collection. Raising the threshold while we work would be
+visible to the app, and would only save the collection up for the moment when we restore it.
+"""
+
+import gc
+from itertools import repeat, starmap
+from types import CellType
+
+_SIZE = 600  # More containers than a round of our work has alive at once.
+
+
+class Ballast:
+    """Empty containers that a thread frees before it works, to lower the collector's count.
+
+    It makes them again before it sleeps, so the app's next collection comes when it would have.
+    This is no context manager, because entering one makes containers.
+    """
+
+    def __init__(self) -> None:
+        self._cells: list[CellType] = []  # Cells have no free list, which would bypass the count.
+
+    def drop(self) -> None:
+        count = gc.get_count()[0]
+        shortfall = count + _SIZE - gc.get_threshold()[0]
+        if shortfall > 0:
+            del self._cells[: count if count < shortfall else shortfall]
+
+    def refill(self) -> None:
+        """Make as many as fit under the threshold. The rest wait for the app's next collection."""
+        room = gc.get_threshold()[0] - gc.get_count()[0] - 4  # The iterators below count too.
+        missing = _SIZE - len(self._cells)
+        if room > 0 and missing:
+            self._cells += starmap(CellType, repeat((), min(room, missing)))

@@ -3,103 +3,85 @@
 import pytest
 from fastapi import Depends, FastAPI, HTTPException
 
-from stepwatch import instrument, instrument_handler, step, timed_step, unrecorded
-from support import answer, call, scrape
+from stepwatch import instrument, timed_step
+from support import answer, call
 
 pytestmark = pytest.mark.anyio
 
 
-class Model:
-    @timed_step(model_name="own")
-    def predict(self):
-        pass
-
-    def is_ready(self):
-        return True
-
-
-class Theirs:
-    def predict(self):
-        pass
-
-
-model, theirs = Model(), instrument_handler(Theirs())
-
-
-async def flaky(fail: bool = False):
-    if fail:
-        raise HTTPException(503)
-
-
-@timed_step
-async def timed():
+@timed_step(model_name="own")
+async def predict():
     pass
 
 
-async def calls_a_method():
-    model.predict()
-
-
-async def calls_a_patched_object():
-    theirs.predict()
-
-
-async def has_a_block():
-    with step("predict"):
-        pass
-
-
-async def hides_its_step():
-    await has_a_block()
-
-
 async def is_healthy():
-    return model.is_ready()
+    return True
 
 
-async def warms_up():
-    with unrecorded():
-        model.predict()
+async def flaky(fail: int = 0):
+    if fail:
+        raise HTTPException(fail)
 
 
-def serving(endpoint, **options):
+def serving(template, seen, **options):
     app = FastAPI()
-    app.post("/{job}/predict", dependencies=[Depends(flaky)])(endpoint)
-    app.get("/{job}/predict")(is_healthy)
-    return instrument(app, **options)
+    app.post(template, dependencies=[Depends(flaky)])(predict)
+    app.get(template, dependencies=[Depends(flaky)])(is_healthy)
+    return instrument(app, exporters=[seen], **options)
+
+
+def models(seen):
+    return [record.model_name for record in seen.requests]
+
+
+async def test_a_route_is_a_method_and_a_template(seen):
+    app = serving("/{job}/predict", seen)
+    for line in (
+        *("POST /1/predict", "GET /1/predict"),
+        *("POST /2/predict?fail=503", "GET /2/predict?fail=503", "PUT /2/predict", "POST /nothing"),
+    ):
+        await call(app, *line.split())
+    assert models(seen) == ["own", "", "own", "", "", ""]
 
 
 @pytest.mark.parametrize(
-    ("endpoint", "errors"),
+    ("path", "status", "model"),
     [
-        *((each, 9) for each in (timed, calls_a_method, calls_a_patched_object, has_a_block)),
-        (hides_its_step, 5),
-        (is_healthy, None),
-        (warms_up, None),
+        ("/score", 503, "m"),
+        ("/score", 401, ""),
+        ("/score", 501, ""),
+        ("/ready", 503, ""),
+        ("/v2/health/live", 503, ""),
+        ("/v1/models/m", 503, ""),
     ],
 )
-async def test_a_failed_dependency_is_the_models_error(endpoint, errors):
-    app = serving(endpoint, model_name="m")
-    for number in range(10):
-        await call(app, "POST", f"/{number}/predict?fail={number != 4}")
-    for method in ("GET", "PUT", "OPTIONS"):
-        await call(app, method, "/4/predict")
-    page = await scrape(app)
-    outcomes = page.by("stepwatch_request_duration_seconds_count", "outcome", model_name="m")
-    assert {key: count for key, count in outcomes.items() if count} == (
-        {"ok": 1, "error": errors} if errors else {}
-    )
+async def test_a_first_failure_is_the_models_unless_it_is_a_health_checks(
+    seen, path, status, model
+):
+    await call(serving(path, seen, model_name="m"), "GET", f"{path}?fail={status}")
+    assert models(seen) == [model]
 
 
-async def test_it_has_the_model_of_the_endpoints_step(seen):
-    await call(serving(calls_a_method, exporters=[seen]), "POST", "/1/predict?fail=1")
-    assert [(each.model_name, each.outcome) for each in seen.requests] == [("own", "error")]
+async def test_a_made_up_model_is_not_taken_for_the_routes(seen):
+    app = serving("/predictions/{model}", seen)
+    for target in ("real", "made-up?fail=404"):
+        await call(app, "POST", f"/predictions/{target}")
+    assert models(seen) == ["real", "unknown"]
+
+
+async def test_a_template_may_take_inference_and_other_work(seen):
+    app = FastAPI()
+    app.post("/v2/models/{name}/{action}")(is_healthy)
+    watched = instrument(app, exporters=[seen])
+    for action in ("infer", "load"):
+        await call(watched, "POST", f"/v2/models/m/{action}")
+    assert models(seen) == ["m", ""]
 
 
 async def test_with_no_router_each_path_is_a_route(seen):
     async def app(scope, receive, send):
         if scope["query_string"]:
-            model.predict()
+            await predict()
         await answer(send)
 
     watched = instrument(app, exporters=[seen])

@@ -250,8 +250,14 @@ def test_a_made_up_method_makes_no_route(serve, seen):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("how", ["cancel", "deadline"])
-def test_a_client_that_gives_up_is_no_error(serve, style, seen, kind, how):
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        ("cancel", (499, "cancelled")),
+        pytest.param("deadline", (504, "error"), marks=pytest.mark.realtime),
+    ],
+)
+def test_a_client_that_gives_up(serve, style, seen, kind, how, expected):
     started = threading.Event()
 
     def work(messages, context):
@@ -267,10 +273,95 @@ def test_a_client_that_gives_up_is_no_error(serve, style, seen, kind, how):
     if how == "cancel":
         assert started.wait(30)
         call.cancel()
+    assert ending(records(seen)[0]) == expected
+    eventually(lambda: seen.steps)
+    assert [(each.name, each.error_type) for each in seen.steps] == [("predict", None)]
+
+
+@only_threads
+@pytest.mark.realtime
+def test_a_cancelled_call_stays_so_if_its_handler_outlasts_the_deadline(serve, style, seen):
+    started = threading.Event()
+
+    def work(messages, context):
+        started.set()
+        eventually(lambda: context.time_remaining() == 0)
+        return b"late"
+
+    call = begin(serve({METHOD: handler(style, work)}), timeout=0.5)
+    assert started.wait(30)
+    call.cancel()
     assert ending(records(seen)[0]) == (499, "cancelled")
-    if started.is_set():
-        eventually(lambda: seen.steps)
-        assert [(each.name, each.error_type) for each in seen.steps] == [("predict", None)]
+
+
+@pytest.mark.realtime
+@pytest.mark.parametrize("style", ["threads", "asyncio with plain handlers"])
+def test_a_missed_deadline_is_an_error_also_in_the_wait_for_a_thread(serve, style, seen):
+    spans, tracers = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    tracers.add_span_processor(SimpleSpanProcessor(spans))
+    release = threading.Event()
+    stuck = handler(style, lambda *_: release.wait(30) and b"")
+    channel = serve({METHOD: stuck}, OpenTelemetryExporter(tracer_provider=tracers), threads=1)
+    grpc.channel_ready_future(channel).result(30)
+    calls = [begin(channel, timeout=0.3) for _ in range(3)]
+    assert {call.code() for call in calls} == {StatusCode.DEADLINE_EXCEEDED}
+    if style != "threads":
+        records(seen, 3)
+    release.set()
+    assert {(*ending(each), each.inference) for each in records(seen, 3)} == {(504, "error", True)}
+    # Only a request that has run a step gets a span.
+    [span] = [each for each in spans.get_finished_spans() if each.name != "predict"]
+    assert (span.status.is_ok, span.attributes["error.type"]) == (False, "DEADLINE_EXCEEDED")
+
+
+@pytest.mark.parametrize("then", ["returns", "raises"])
+@pytest.mark.parametrize(
+    ("style", "reads"), [("threads", False), ("asyncio", False), ("asyncio", True)]
+)
+def test_a_cancellation_is_not_taken_for_the_end_of_the_clients_stream(
+    serve, style, seen, reads, then
+):
+    def finish():
+        if then == "raises":
+            raise EOFError
+
+    def plain(messages, context):
+        yield from messages
+        finish()
+
+    async def generator(messages, context):
+        async for message in messages:
+            yield message
+        finish()
+
+    async def reader(messages, context):
+        while (message := await context.read()) is not grpc.aio.EOF:
+            await context.write(message)
+        finish()
+
+    function = plain if style == "threads" else reader if reads else generator
+    channel = serve({METHOD: grpc.stream_stream_rpc_method_handler(function)})
+    for number in range(20):
+        messages = queue.SimpleQueue()
+        metadata = [("x-request-id", "cancels" if number % 2 else "closes")]
+        call = channel.stream_stream(METHOD)(iter(messages.get, None), 30, metadata)
+        messages.put(b"word")
+        assert next(call) == b"word"
+        if number % 2:
+            call.cancel()
+        messages.put(None)
+        with suppress(grpc.RpcError):
+            list(call)
+    assert {(each.request_id, each.outcome) for each in records(seen, 20)} == {
+        ("cancels", "cancelled"),
+        ("closes", "error" if then == "raises" else "ok"),
+    }
+
+
+def test_a_handler_that_returns_none_counts_as_its_client_sees_it(serve, style, seen):
+    code = begin(serve({METHOD: handler(style, lambda *_: None)})).code()
+    expected = (StatusCode.INTERNAL, "error") if style == "threads" else (StatusCode.OK, "ok")
+    assert (code, records(seen)[0].outcome) == expected
 
 
 @pytest.mark.parametrize("style", ["threads", "asyncio"])
@@ -400,11 +491,12 @@ def test_a_failure_before_any_step_counts_for_the_model_and_a_health_check_does_
         return message.decode().encode()
 
     make = grpc.unary_unary_rpc_method_handler
-    channel = serve({METHOD: make(rank), "/Health/Check": make(check)})
-    for count, method in enumerate([METHOD, "/Health/Check"], 1):
+    checks = ["/grpc.health.v1.Health/Check", "/inference.GRPCInferenceService/ModelReady"]
+    channel = serve({METHOD: make(rank), **dict.fromkeys(checks, make(check))})
+    for count, method in enumerate([METHOD, *checks], 1):
         assert begin(channel, message=b"\xff", method=method).code() is StatusCode.UNKNOWN
         records(seen, count)
-    assert [each.inference for each in seen.requests] == [True, False]
+    assert [each.inference for each in seen.requests] == [True, False, False]
 
 
 @only_asyncio

@@ -10,13 +10,11 @@ from urllib.parse import quote
 
 from starlette.types import Message, Receive, Scope, Send
 
-from .._capture.errors import is_failure
-from .._capture.inspection import steps_of
+from .._capture.errors import CANCELLED, FAILED, is_failure
 from .._capture.request import Request
 from .._core import ids
 from .._core.labels import UNMATCHED_ROUTE
 from .._core.pipeline import Pipeline
-from .._core.records import Outcome
 from .._core.schema import label_value
 from .._store import OTHER
 from . import chunks, models
@@ -29,7 +27,9 @@ SCOPE_KEY = "stepwatch.exchange"
 """Where a scope holds its `Request`, or None if an outer app has chosen not to count it."""
 
 _BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
-_OUR_HEADER = b"x-request-id"  # Any other belongs to a gateway or a tracer, and is left as it is.
+# This header's value is replaced by our id. An id header of any other name belongs to a gateway or
+# a tracer, and keeps the value that it has.
+_OUR_HEADER = b"x-request-id"
 _MAX_SPAN_PATH = 2048
 _NOT_PRINTABLE = re.compile(rb"[^!-~]+")
 
@@ -171,7 +171,7 @@ class HttpExchange:
             now = clock()
             if now - before_sending > 0.001 and self._was_written_at_once(message):
                 now = before_sending
-            self._finish("cancelled" if disconnected else None, now)
+            self._finish(CANCELLED if disconnected else None, now)
 
     def _was_written_at_once(self, message: Message) -> bool:
         """Tell whether the time that the last `send` took came after the client had the reply.
@@ -220,47 +220,30 @@ class HttpExchange:
         if not self.request.finished:
             failed = error is not None and is_failure(error)
             if self._disconnected:
-                self._finish("cancelled")
+                self._finish(CANCELLED)
             elif self._is_delivered and not failed:
                 # The client had all that it wanted, and left before the app's closing message.
                 self._finish(None)
             else:
-                self._finish("error" if failed or error is None else "cancelled")
+                self._finish(FAILED if failed or error is None else CANCELLED)
         self.request.close()
         self._scope.pop(SCOPE_KEY, None)
 
-    def _finish(self, outcome: Outcome | None, at: float | None = None) -> None:
-        """Record the request. With no `outcome`, the reply is whole and its status decides."""
+    def _finish(self, ending: int | None, at: float | None = None) -> None:
+        """Record the request. With no `ending`, the reply is whole and its status decides."""
         request = self.request
         if request.finished:
             return
         status = request.status
         if not (isinstance(status, int) and 100 <= status < 1000):
-            status = 499 if outcome == "cancelled" else 500
+            status = ending or FAILED
         request.status = status = int(status)  # It may be an `HTTPStatus`.
-        if outcome is None:
-            outcome = "ok" if status < 400 else "client_error" if status < 500 else "error"
-        path, route = self._path, UNMATCHED_ROUTE
         try:
-            route = path.route(self._scope, status)
-            if request.first_step_at is None and not request.inference:
-                self._judge_by_its_route(route, outcome)
-            elif not path.has_served_inference and status != 404:
-                path.note_inference(route)
+            route, history = self._path.route_and_history(self._scope, status)
         except Exception as error:
+            route, history = UNMATCHED_ROUTE, None
             request.pipeline.internal_error(error)
-        request.finish(outcome, route, at)
-
-    def _judge_by_its_route(self, route: str, outcome: Outcome) -> None:
-        """Count a request that ran no step as inference, if that is what its route is for."""
-        request = self.request
-        if request.status == 405 or (request.status == 404 and route == UNMATCHED_ROUTE):
-            return
-        # It may have failed before its first step, on a route where no request has got that far.
-        steps = steps_of(self._scope.get("endpoint")) if outcome != "ok" else ()
-        request.inference = bool(steps) or self._path.is_on_an_inference_route(route)
-        if len(step_models := {step.model for step in steps} - {None}) == 1:
-            request.step_model = step_models.pop()
+        request.finish(ending or status, route, history, at)
 
     def id_header_name(self) -> str:
         return self._id_header[0].decode()

@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.types import Scope
 
+from .._capture.outcome import RouteHistory
 from .._core.labels import UNMATCHED_ROUTE
 from .._core.schema import Model
 from .._store import OTHER
@@ -27,6 +28,10 @@ _is_docs_or_metrics = re.compile(
     r"|/(?:docs|redoc|scalar|metrics|openapi\.(?:json|ya?ml)))/?$"
 ).search
 
+_is_model_status = re.compile(r"/v1/models/[^/:]+/?$").search  # KServe's readiness check
+
+_RouteAndHistory = tuple[str, RouteHistory | None]
+
 
 class PathInfo:
     """Facts about one method and path of one app.
@@ -39,12 +44,11 @@ class PathInfo:
         names_a_model: False where that name may be something else, as a job's id is in
             `GET /predictions/<id>`. It is then used only if such a model is already known.
         model_source: Where else a client may name the model: "body", "query" or "".
-        has_served_inference: Whether its route is known to be an inference route.
     """
 
     __slots__ = (
         *("method", "path", "inference", "model", "names_a_model", "model_source"),
-        *("excluded", "has_served_inference", "_paths", "_last_route"),
+        *("excluded", "_paths", "_last_route", "_own_history"),
     )
 
     def __init__(self, paths: "Paths", method: str, path: str) -> None:
@@ -59,36 +63,43 @@ class PathInfo:
             self.inference = True
             if method in ("GET", "HEAD") and len(path) <= models.MAX_PATH_LENGTH:
                 self.excluded = bool(is_health_check(path) or _is_docs_or_metrics(path))
-        self.has_served_inference = self.inference
         self._paths = paths
-        self._last_route: tuple[object, int | None, str] = None, 0, UNMATCHED_ROUTE
+        self._last_route: tuple[object, int | None, _RouteAndHistory] = (
+            None,
+            0,
+            (UNMATCHED_ROUTE, None),
+        )
+        self._own_history: RouteHistory | None = None
 
     def route(self, scope: Scope, status: int | None) -> str:
         """Return the route's template, once the app has routed the request."""
-        endpoint, last_status, template = self._last_route
+        return self.route_and_history(scope, status)[0]
+
+    def route_and_history(self, scope: Scope, status: int | None) -> _RouteAndHistory:
+        """Return the template and its history, which is None if no endpoint took the request."""
+        endpoint, last_status, route = self._last_route
         if status != last_status or scope.get("endpoint") is not endpoint:
             template = self._paths.templates.find(scope, self.path, status)
-            self._last_route = scope.get("endpoint"), status, template
-        return template
+            has_no_endpoint = status == 405 or (status == 404 and template == UNMATCHED_ROUTE)
+            route = template, None if has_no_endpoint else self._history(template)
+            self._last_route = scope.get("endpoint"), status, route
+        return route
+
+    def _history(self, template: str) -> RouteHistory:
+        # One template may also take paths of both kinds, as `/v2/models/{name}/{action}` does.
+        key, histories = (self.method, template, self.inference), self._paths.histories
+        if history := histories.get(key):
+            return history
+        if is_catch_all(template):  # Only the path tells the endpoints behind it apart.
+            self._own_history = self._own_history or _new_history(self.path)
+            return self._own_history
+        return histories.setdefault(key, _new_history(template))
 
     def checked_model(self, scope: Scope) -> Model | None:
         """Return `model`, less what the route's template shows to be something else."""
         if self._paths.has_own_model_routes:
             return self.model
         return model_in(self.path, self._paths.templates.find(scope, self.path, None))
-
-    def note_inference(self, route: str) -> None:
-        """Remember that the route has served inference. Its later requests count as such."""
-        self.has_served_inference = True
-        if len(known := self._paths.inference_routes) < MAX_CACHED_PATHS:
-            known.add(self._route_key(route))
-
-    def is_on_an_inference_route(self, route: str) -> bool:
-        return self._route_key(route) in self._paths.inference_routes
-
-    def _route_key(self, route: str) -> tuple[str, str]:
-        # With no router to read, or under a catch-all, only the path tells endpoints apart.
-        return self.method, self.path[: models.MAX_PATH_LENGTH] if is_catch_all(route) else route
 
 
 class Paths(dict[tuple[str, str, str | None], PathInfo]):
@@ -104,7 +115,7 @@ class Paths(dict[tuple[str, str, str | None], PathInfo]):
     ) -> None:
         """With `every_route`, all are inference routes, but health checks and docs are excluded."""
         self.every_route = every_route
-        self.inference_routes: set[tuple[str, str]] = set()
+        self.histories: dict[tuple[str, str, bool], RouteHistory] = {}
         self.templates = Templates(app)
         self.has_own_model_routes = model_routes is not None
         self.model_routes = models.KNOWN_ROUTES if model_routes is None else model_routes
@@ -119,6 +130,13 @@ class Paths(dict[tuple[str, str, str | None], PathInfo]):
                 self.clear()
             self[key] = info
         return info
+
+
+def _new_history(route: str) -> RouteHistory:
+    """A readiness check often fails until the model has loaded, which is no failure of a model."""
+    route = route[-models.MAX_PATH_LENGTH :]
+    is_probe = is_health_check(route) or _is_model_status(route) or _is_docs_or_metrics(route)
+    return RouteHistory(serves_inference=False if is_probe else None)
 
 
 def _without_root(path: str, root_path: str) -> str:

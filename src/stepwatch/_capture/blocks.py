@@ -3,7 +3,8 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Self, TypeVar, cast
 
@@ -11,7 +12,9 @@ from .._core import ids
 from .._core.pipeline import Pipeline
 from .._core.schema import named_model
 from .context import reset_current, set_current
-from .errors import outcome_of
+from .errors import status_of
+from .methods import decorate_function
+from .outcome import RouteHistory
 from .request import Request
 from .runs import current_owner, is_unrecorded, owner_outside_requests
 
@@ -31,6 +34,8 @@ class request:
     """
 
     # Not written with `contextmanager`, which replaces an exception that is a frozen dataclass.
+
+    _history: RouteHistory | None = None  # A decorated function has one, as a route does.
 
     def __init__(
         self,
@@ -66,13 +71,16 @@ class request:
         return started.request_id
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._request:
+            self._finish(error)
+            with suppress(ValueError):  # A generator can end the block in another context.
+                reset_current(self._token)
+
+    def _finish(self, error: BaseException | None) -> None:
         started, self._request = self._request, None
-        if started is None:
-            return
-        started.finish(outcome_of(error))
-        started.close()
-        with suppress(ValueError):  # A generator can end the block in another context.
-            reset_current(self._token)
+        if started:
+            started.finish(status_of(error), history=self._history)
+            started.close()
 
     async def __aenter__(self) -> str:
         return self.__enter__()
@@ -81,22 +89,53 @@ class request:
         self.__exit__(kind, error, traceback)
 
     def __call__(self, function: _F) -> _F:
-        """Make each call of a function or a coroutine function a request of its own."""
-        if isinstance(function, classmethod | staticmethod):
-            return cast("_F", type(function)(self(function.__func__)))
+        """Make each call of a function a request. One that gives a coroutine ends with it."""
+        return cast("_F", decorate_function(function, self._decorate))
+
+    def _decorate(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(
                 f"@request() cannot decorate the generator {function!r}. Put `with request():` "
                 "around the loop that consumes it."
             )
+        template = copy.copy(self)
+        template._history = RouteHistory()
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with copy.copy(self):
-                return function(*args, **kwargs)
+            with (block := copy.copy(template)):
+                result = function(*args, **kwargs)
+                return block._hand_over_to(result) if inspect.iscoroutine(result) else result
 
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-            with copy.copy(self):
+            with copy.copy(template):
                 return await function(*args, **kwargs)
 
         chosen = async_wrapper if inspect.iscoroutinefunction(function) else wrapper
-        return cast("_F", functools.wraps(function)(chosen))
+        return functools.wraps(function)(chosen)
+
+    def _hand_over_to(self, coroutine: Coroutine[Any, Any, Any]) -> Coroutine[Any, Any, Any]:
+        """Leave the open block without ending its request, which the result goes on with."""
+        if self._request is None:
+            return coroutine
+        rest_of_block, self._request = copy.copy(self), None
+        reset_current(self._token)
+
+        async def rest() -> Any:
+            if_never_started.detach()
+            rest_of_block._token = set_current(rest_of_block._request)
+            try:
+                result = await coroutine
+            except BaseException as error:
+                rest_of_block.__exit__(None, error, None)
+                raise
+            rest_of_block.__exit__(None, None, None)
+            return result
+
+        def abandon() -> None:
+            coroutine.close()
+            rest_of_block._finish(GeneratorExit())
+
+        # A coroutine that is cancelled or dropped before its start runs none of its code.
+        continuation = rest()
+        if_never_started = weakref.finalize(continuation, abandon)
+        return continuation

@@ -1,30 +1,32 @@
-"""What an exception means for the step or the request that it ends."""
+"""What an exception means for the step or the request that it ends, as an HTTP status."""
 
-from .._core.records import Outcome
+CANCELLED = 499  # The client left, or the work was cancelled. The number is nginx's.
+FAILED = 500
+TIMED_OUT = 504  # The client's deadline passed.
 
-OUTCOME_ATTRIBUTE = "_stepwatch_outcome"
+STATUS_ATTRIBUTE = "_stepwatch_status"
 """A transport sets this on an exception whose class does not tell what it means."""
 
 _FAILURES = (Exception, SystemExit, KeyboardInterrupt)
 
-# Frameworks are not imported, so their exceptions are known by package and name. Any class with a
-# status would not do: a client library raises such for a reply that it got, which is a failure.
+# Frameworks are not imported, so their exceptions are known by package and name. Having a status is
+# not enough: an HTTP client's exception has the status of a reply that it got, and is a failure.
 _HTTP_EXCEPTIONS = {
     ("starlette", "HTTPException"): "status_code",
     ("litestar", "HTTPException"): "status_code",
     ("werkzeug", "HTTPException"): "code",
 }
-_OUTCOMES: dict[tuple[str, str], Outcome] = {
-    ("starlette", "ClientDisconnect"): "cancelled",
-    ("starlette", "WebSocketDisconnect"): "cancelled",
-    ("litestar", "WebSocketDisconnect"): "cancelled",
-    ("django", "RequestAborted"): "cancelled",
-    ("grpc", "ExecuteBatchError"): "cancelled",
-    ("starlette", "WebSocketException"): "client_error",
-    ("fastapi", "RequestValidationError"): "client_error",
-    ("django", "Http404"): "client_error",
-    ("django", "BadRequest"): "client_error",
-    ("django", "PermissionDenied"): "client_error",
+_STATUSES = {
+    ("starlette", "ClientDisconnect"): CANCELLED,
+    ("starlette", "WebSocketDisconnect"): CANCELLED,
+    ("litestar", "WebSocketDisconnect"): CANCELLED,
+    ("django", "RequestAborted"): CANCELLED,
+    ("grpc", "ExecuteBatchError"): CANCELLED,
+    ("starlette", "WebSocketException"): 400,
+    ("fastapi", "RequestValidationError"): 422,
+    ("django", "Http404"): 404,
+    ("django", "BadRequest"): 400,
+    ("django", "PermissionDenied"): 403,
 }
 
 
@@ -35,35 +37,32 @@ def is_failure(error: BaseException) -> bool:
     return isinstance(error, _FAILURES)
 
 
-def outcome_of(error: BaseException | None) -> Outcome:
-    """Return how work ended. A framework's way to answer with a status under 500 is no error."""
+def status_of(error: BaseException | None) -> int:
+    """Return the status that stands for work that raised this. Only a 5xx is an error."""
     if error is None:
-        return "ok"
+        return 200
     if not is_failure(error):
-        return "cancelled"
+        return CANCELLED
     error = _unwrapped(error)
-    if marked := vars(error).get(OUTCOME_ATTRIBUTE):
-        return marked  # type: ignore[no-any-return]
+    if marked := vars(error).get(STATUS_ATTRIBUTE):
+        return int(marked)
     for kind in type(error).__mro__:
         name = str(kind.__module__).partition(".")[0], kind.__name__
         if name == ("grpc", "RpcError") and kind is type(error):
-            return "cancelled"  # The client has left. A stub's failures are of its subclasses.
-        if name in _OUTCOMES:
-            return _OUTCOMES[name]
+            return CANCELLED  # The client has left. A stub raises subclasses, which are failures.
+        if name in _STATUSES:
+            return _STATUSES[name]
         if name in _HTTP_EXCEPTIONS:
             status = getattr(error, _HTTP_EXCEPTIONS[name], None)
-            if isinstance(status, int) and status < 500:
-                return "ok" if status < 400 else "client_error"
-    return "error"
+            return status if isinstance(status, int) else FAILED
+    return FAILED
 
 
 def error_type(error: BaseException | None) -> str | None:
     """Return the name of the class that the code raised, or None if that was no error."""
-    return (
-        type(_unwrapped(error)).__name__
-        if error is not None and outcome_of(error) == "error"
-        else None
-    )
+    if error is None or status_of(error) < FAILED:
+        return None
+    return type(_unwrapped(error)).__name__
 
 
 def _unwrapped(error: BaseException) -> BaseException:

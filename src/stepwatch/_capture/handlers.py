@@ -19,6 +19,7 @@ import wrapt
 
 from .._core.checks import as_tuple
 from .._core.schema import Model
+from .methods import decorate_function
 from .pytorch import is_compiling, is_compiling_in_any_thread
 from .runs import Step
 from .steps import make_step, timed
@@ -105,10 +106,8 @@ def _member(owner: type, name: str) -> Any:
 
 def _timed_member(owner: type, name: str, step: Step) -> Any:
     member = _member(owner, name)
-    if isinstance(member, classmethod | staticmethod):
-        return type(member)(_retimed(member.__func__, step))
-    if inspect.isfunction(member):
-        return _retimed(member, step)
+    if isinstance(member, FunctionType | classmethod | staticmethod):
+        return decorate_function(member, lambda function: _retimed(function, step))
     if not hasattr(type(member), "__get__"):
         return staticmethod(_retimed(member, step))
     return _TimedDescriptor(member, step)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from .._core.labels import NO_MODEL, UNKNOWN_MODEL
+from .._core.labels import NO_MODEL
 from .._core.pipeline import Pipeline
 from .._core.records import (
     Labels,
@@ -22,7 +22,9 @@ from .._core.self_time import share_corrections
 from .._store import Values, in_forked_child
 from .carrier import Carrier
 from .context import set_current
+from .errors import CANCELLED
 from .leftovers import UnlistedTotals, end_abandoned_generators, time_so_far
+from .outcome import RequestFacts, RouteHistory
 from .runs import PausedRuns, StepOwner, StepRun, Unrecorded, current_owner
 from .streams import Stream
 from .waits import Waits
@@ -34,7 +36,7 @@ _process_id = os.getpid()
 _NO_VALUES: ReadOnlyDict[float] = ReadOnlyDict()
 
 
-class Request(StepOwner):
+class Request(RequestFacts):
     """One request. Making it starts it, `finish` records it, and `close` ends its context.
 
     Its steps wait in `pending_steps` until it finishes, because its labels may change until then.
@@ -45,8 +47,8 @@ class Request(StepOwner):
 
     __slots__ = (
         "__weakref__",  # TorchServe's context keeps a reply's status and headers by request.
-        *("carrier", "method", "status", "inference", "finished", "finished_at", "failed"),
-        *("model", "client_model", "label_values", "body_read_at", "stream", "waits"),
+        *("carrier", "method", "finished", "finished_at"),
+        *("label_values", "body_read_at", "stream", "waits"),
         *("pending_steps", "max_pending_steps", "unlisted_steps", "before_export", "_paused_runs"),
         *("profile", "values", "request_bytes", "reply_bytes", "has_new_id"),
     )
@@ -69,12 +71,9 @@ class Request(StepOwner):
         self.trace_id = self.span = self.first_step_at = self.step_model = None
 
         # What the transport and the app say about it.
-        self.status: int | None = None
-        self.inference = False  # A step or a wait also makes it an inference request.
-        self.failed = False
+        self.status = self.model = self.client_model = None
+        self.inference = self.failed = False
         self.has_new_id = False  # True if we made its id, which is then no client's text.
-        self.model: Model | None = None  # Named by the app, so it is trusted.
-        self.client_model: Model | None = None  # Named in the URL or the body.
         self.label_values: Values = pipeline.labeler.no_values
         self.values = _NO_VALUES
         self.body_read_at: float | None = None
@@ -104,22 +103,6 @@ class Request(StepOwner):
         self.started_at = clock()
         if pipeline.observers.request_started:
             pipeline.call_each(pipeline.observers.request_started, self)
-
-    def known_model(self) -> Model:
-        """Return the first that is known of the app's, the schema's, the client's and a step's."""
-        labeler = self.pipeline.labeler
-        model = self.model or labeler.model
-        if model is None and (model := self.client_model) and model not in labeler.trusted_models:
-            if 200 <= (self.status or 0) < 300:
-                labeler.trust(model)
-            else:
-                model = labeler.trusted_part(model)
-        return model or self.step_model or UNKNOWN_MODEL
-
-    def model_awaits_trust(self) -> bool:
-        """Tell whether its client has named a new model, which the reply has yet to confirm."""
-        trusted = self.pipeline.labeler.trusted_models
-        return bool(self.status is None and self.client_model and self.client_model not in trusted)
 
     def labels(self, model: Model | None = None) -> Labels:
         return self.pipeline.labeler.labels(model or self.known_model(), self.label_values)
@@ -195,17 +178,26 @@ class Request(StepOwner):
         finally:
             lock.release()
 
-    def finish(self, outcome: Outcome, route: str = "", at: float | None = None) -> None:
-        """Record the request as ended now, or `at` an earlier time. Later calls do nothing."""
+    def finish(
+        self,
+        ending: int,
+        route: str = "",
+        history: RouteHistory | None = None,
+        at: float | None = None,
+    ) -> None:
+        """Record the request as ended now, or `at` an earlier time. Later calls do nothing.
+
+        `ending` and `history` are those of `settle`.
+        """
         pipeline = self.pipeline
         try:
-            if self._paused_runs and outcome in ("cancelled", "error"):
+            if self._paused_runs and ending >= CANCELLED:
                 end_abandoned_generators(self._paused_runs)
             now = pipeline.clock() if at is None else at
             if (runs := self._leave()) is None:
                 return
             self.finished_at = now
-            record = self._record("error" if self.failed else outcome, route, runs, now)
+            record = self._record(self.settle(ending, history), route, runs, now)
             for action in self.before_export:
                 action()
         except Exception as error:
@@ -235,8 +227,7 @@ class Request(StepOwner):
     def _record(self, outcome: Outcome, route: str, runs: list[StepRun], now: float) -> Any:
         """Return its record, not yet frozen, so that observers can add to it."""
         labeler, started_at = self.pipeline.labeler, self.started_at
-        first_step_at = self.first_step_at
-        inference = self.inference or first_step_at is not None
+        first_step_at, inference = self.first_step_at, self.inference
         if inference:
             labels = labeler.labels(self.known_model(), self.label_values)
         else:

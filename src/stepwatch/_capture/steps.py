@@ -18,6 +18,7 @@ from typing import Any, Self, TypeVar, overload
 from .._core.schema import checked_model, label_value, named_model
 from .context import get_current, set_current
 from .generators import timed_async_generator, timed_generator
+from .methods import decorate_function
 from .pytorch import COMPILER, is_compiling, synchronize
 from .request import Request
 from .runs import (
@@ -67,8 +68,6 @@ def timed_step(
         return timed_step(model_name=model_name, model_version=model_version, sync=sync)(name)
 
     def decorate(function: Any) -> Any:
-        if isinstance(function, classmethod | staticmethod):
-            return type(function)(decorate(function.__func__))
         if inspect.isclass(function) or not callable(function):
             raise TypeError(
                 f"timed_step times functions and methods, not {function!r}. For a class, use "
@@ -77,7 +76,7 @@ def timed_step(
         chosen = getattr(function, "__name__", None) if name is None else name
         return timed(function, make_step(chosen, model_name, model_version, sync))
 
-    return decorate
+    return functools.partial(decorate_function, decorator=decorate)
 
 
 def make_step(name: object, model_name: object, model_version: object, sync: _Sync) -> Step:

@@ -1,7 +1,12 @@
 """Follows one gRPC call, and tells its `Request` what happened."""
 
+import asyncio
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
+from math import inf
 from typing import Any
 
 from grpc import StatusCode
@@ -9,8 +14,8 @@ from grpc import StatusCode
 from .._asgi.models import valid_model
 from .._capture.carrier import GRPC_METHOD
 from .._capture.context import reset_current, set_current
-from .._capture.errors import outcome_of
-from .._capture.inspection import steps_of
+from .._capture.errors import CANCELLED, FAILED, TIMED_OUT, status_of
+from .._capture.outcome import RouteHistory
 from .._capture.request import Request
 from .._core import ids
 from .._core.labels import UNMATCHED_ROUTE
@@ -18,15 +23,30 @@ from .._core.pipeline import Pipeline
 from .._core.schema import Model, label_value
 from .._diagnosis.owners import profile_of
 from .._diagnosis.profile import Blame
-from .._store import OTHER
-from ._context import HTTP_STATUSES, Metadatum, WatchedContext, outcome_of_status
+from ._context import HTTP_STATUSES, Metadatum, WatchedContext
+from ._deadline import Deadline
 
 # The Open Inference Protocol's call, and the streaming one that Triton adds to it.
 _INFERENCE_METHODS = (
     "/inference.GRPCInferenceService/ModelInfer",
     "/inference.GRPCInferenceService/ModelStreamInfer",
 )
+# The standard health service, and the Open Inference Protocol's checks.
+_is_health_check = re.compile(r"[./]Health/|/(?:ServerLive|ServerReady|ModelReady)$").search
 _HAND_OVER_SECONDS = 0.001  # An idle thread takes up to this long to start on a call.
+_MAX_METHODS = 1024  # A generic handler may answer any name that a client makes up.
+
+
+class MethodState:
+    """What the calls of one method share.
+
+    Attributes:
+        timeout: That of the latest call that reached the handler, in seconds.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.history = RouteHistory(serves_inference=False if _is_health_check(name) else None)
+        self.timeout = inf
 
 
 @dataclass
@@ -34,15 +54,18 @@ class ServerState:
     """What the calls of one server share.
 
     Attributes:
-        bad_message_code: What the server answers if it cannot decode or encode a message.
-        inference_methods: Those that have served inference. Their later calls count as such.
+        id_key: The metadata key of a call's id.
+        is_threaded: True for a `grpc.server`, and False for a `grpc.aio.server`.
+        method: Returns the state of the method with a given name.
     """
 
     pipeline: Pipeline
     id_key: str
-    bad_message_code: Any
+    is_threaded: bool
     diagnose: bool
-    inference_methods: set[str] = field(default_factory=lambda: set(_INFERENCE_METHODS))
+    method: Callable[[str], MethodState] = field(
+        default_factory=lambda: lru_cache(_MAX_METHODS)(MethodState)
+    )
 
 
 class Call:
@@ -51,10 +74,10 @@ class Call:
     Attributes:
         handler, function: The method's handler and the app's function in it, once they are found.
         has_more_to_do: The function has returned an iterator, whose replies are still to come.
-        encodes_later: gRPC queues the function's replies, and may encode them after it has ended.
+        streams_from_a_thread: The function is a plain one whose replies are a stream.
     """
 
-    encodes_later = False
+    streams_from_a_thread = False
     request_start: bytes | None = None
     handler: Any = None
     function: Any = None
@@ -63,12 +86,15 @@ class Call:
         self._server = server
         self._arrived_at = server.pipeline.clock()
         self._route = label_value(details.method)
+        self._method = server.method(self._route)
+        self._deadline = Deadline()
         self._metadata = details.invocation_metadata or ()
         self._request: Request | None = None
         self._context: WatchedContext | None = None
         self._model: Model | None = None
         self._request_bytes = 0
-        self._code: Any = None  # What the client is told.
+        self._code: Any = None  # What the client was told, once the call has been recorded.
+        self._had_a_bad_message = False  # One could not be decoded or encoded.
         self._error: BaseException | None = None  # What the function raised, until the call ends.
         self._is_running = self.has_more_to_do = self._waits_for_its_task = False
 
@@ -80,6 +106,7 @@ class Call:
             request_id = ids.valid_or_none(given) or pipeline.new_id()
             self._request = Request(pipeline, request_id, GRPC_METHOD, self)
             self._request.has_new_id = request_id != given
+            self._request.inference = self._route in _INFERENCE_METHODS
             self._request.client_model = self._model
             waited = self._request.started_at - self._arrived_at
             self._request.started_at = self._arrived_at
@@ -89,10 +116,12 @@ class Call:
 
     def watch(self, context: Any) -> WatchedContext:
         """Return the context to give to the app's function."""
-        request_id = str(self.start().request_id)
-        # An id from `new_id=` can be any text, and gRPC fails a call whose metadata is not ASCII.
-        can_be_sent = request_id.isascii() and request_id.isprintable()
-        id_metadata = (Metadatum(self._server.id_key, request_id),) if can_be_sent else ()
+        request_id = self.start().request_id
+        # An id from `new_id=` can be any printable text, but gRPC's metadata must be ASCII.
+        id_metadata = (Metadatum(self._server.id_key, request_id),) if request_id.isascii() else ()
+        self._method.timeout = self._deadline.read_from(context)
+        if self._server.is_threaded:
+            context.add_callback(self._deadline.note_closing)
         self._context = WatchedContext(context, id_metadata)
         return self._context
 
@@ -106,12 +135,13 @@ class Call:
         with suppress(ValueError):  # An abandoned generator is closed in another context.
             reset_current(self._token)
         self._is_running = False
-        # The encoding of a single reply is still to come, and `serialize` ends the call then.
+        # A successful call with a single reply ends in `serialize`, when that has been encoded.
         is_done = self.handler.response_streaming or self._code_of_the_app() is not StatusCode.OK
         if self.start().finished:
             self.end(error)
         elif error is not None or (is_done and not self.has_more_to_do):
-            if self.encodes_later:
+            if self.streams_from_a_thread and not self._server.is_threaded:
+                # An asyncio server queues those replies, and may not have encoded them all yet.
                 self._error, self._waits_for_its_task = error, True
             else:
                 self.end(error)
@@ -143,73 +173,79 @@ class Call:
         return data
 
     def _convert(self, convert: Any, value: Any) -> Any:
+        """Decode or encode a message, and note if gRPC will fail the call for the result."""
         try:
-            return value if convert is None else convert(value)
+            result = value if convert is None else convert(value)
         except Exception:
-            self._code = self._code or self._server.bad_message_code
+            self._had_a_bad_message = True
             raise
+        if result is None and self._server.is_threaded:  # As when a handler returns None.
+            self._had_a_bad_message = True
+        return result
 
     def _code_of_the_app(self) -> Any:
         return (None if self._context is None else self._context._self_code) or StatusCode.OK
 
     def end(self, error: BaseException | None) -> None:
         """Record the call, now that its function has raised or its last reply is ready."""
-        code, context = self._code_of_the_app(), self._context
-        # Only the threaded server's context has `is_active`. The other cancels the call's task.
-        is_active = context is None or getattr(context, "is_active", lambda: True)()
-        if not is_active or self._is_past_its_deadline() or outcome_of(error) == "cancelled":
+        if status_of(error) == CANCELLED or self._has_lost_its_client():
             return self.abandon()
+        code = self._code_of_the_app()
         code = StatusCode.UNKNOWN if error is not None and code is StatusCode.OK else code
         self._finish(code, HTTP_STATUSES[code])
 
+    def _has_lost_its_client(self) -> bool:
+        if self._context is None:
+            return False
+        # An asyncio server has no `is_active`, and cancels the call's task instead.
+        is_closed = self._server.is_threaded and not self._context.is_active()
+        return is_closed or self._deadline.has_passed()
+
     def abandon(self) -> None:
         """Record the call as one that got no answer, unless it has been recorded."""
-        if self._request is None or not self._request.closed:
-            late = self._is_past_its_deadline()
-            self._finish(StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED, 499)
+        if self._request is not None and self._request.closed:
+            return
+        if self._deadline.was_missed(self._method.timeout):
+            self._finish(StatusCode.DEADLINE_EXCEEDED, TIMED_OUT)
+        else:
+            self._finish(StatusCode.CANCELLED, CANCELLED)
 
-    def end_with_its_task(self, task: object) -> None:
-        """Under asyncio, a plain function may end before its call or, by an `abort`, after it."""
-        if self._waits_for_its_task:
-            error, self._error = self._error, None  # Its traceback refers to this call.
+    def end_with_its_task(self, task: "asyncio.Task[Any]") -> None:
+        """Record a call of an asyncio server that is still open when its task ends.
+
+        A plain function runs in a thread. It may have ended before its replies were sent, and it
+        may still be running after its `abort`, which does not raise there.
+        """
+        error, self._error = self._error, None  # Its traceback refers to this call.
+        has_aborted = self._context is not None and self._context._self_has_aborted
+        if has_aborted or (self._waits_for_its_task and not task.cancelling()):
             self.end(error)
-        elif self._context is not None and self._context._self_has_aborted:
-            self.end(None)
         else:
             self.abandon()
 
     def end_as_unknown_method(self) -> None:
         """Record it as HTTP would a path with no route: the fault is the client's."""
         self._route = UNMATCHED_ROUTE
+        self.start().inference = False
         self._finish(StatusCode.UNIMPLEMENTED, 404)
 
-    def _is_past_its_deadline(self) -> bool:
-        return self._context is not None and self._context.time_remaining() == 0
-
     def _finish(self, code: Any, status: int) -> None:
+        """Record the call, with the code that its client got and the status that stands for it."""
         server = self._server
         try:
             request = self.start()
             if not request.finished:
-                if self._code:  # A message was bad, which decides whatever came of it.
-                    code, status = self._code, 500
+                if self._had_a_bad_message:  # gRPC has answered for that, whatever the handler did.
+                    code = StatusCode.INTERNAL if server.is_threaded else StatusCode.UNKNOWN
+                    status = FAILED
                 self._code, request.status = code, status
                 request.request_bytes = self._request_bytes
-                self._decide_on_inference(request)
-                request.finish(outcome_of_status(status), self._route)
+                history = None if self._route == UNMATCHED_ROUTE else self._method.history
+                request.finish(status, self._route, history)
             if not self._is_running:
                 request.close()
         except Exception as error:
             server.pipeline.internal_error(error)
-
-    def _decide_on_inference(self, request: Request) -> None:
-        """A call that fails before its first step is inference, if that is its method's job."""
-        known = self._server.inference_methods
-        if request.first_step_at is None and not request.inference:
-            has_steps = request.status != 200 and bool(steps_of(self.function))
-            request.inference = has_steps or self._route in known
-        elif self._route not in known and request.pipeline.labeler.routes[self._route] != OTHER:
-            known.add(self._route)
 
     def id_header_name(self) -> str:
         return self._server.id_key

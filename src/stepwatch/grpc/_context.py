@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import grpc
 import wrapt
 
-from .._capture.errors import OUTCOME_ATTRIBUTE
-from .._core.records import Outcome
+from .._capture.errors import FAILED, STATUS_ATTRIBUTE
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -33,12 +32,6 @@ HTTP_STATUSES = {
 """The HTTP status that stands for each code, as in google/rpc/code.proto."""
 
 
-def outcome_of_status(status: int) -> Outcome:
-    if status == 499:
-        return "cancelled"
-    return "ok" if status < 400 else "client_error" if status < 500 else "error"
-
-
 class Metadatum(NamedTuple):
     """It has the attributes of inbound metadata, because KServe reads both kinds alike."""
 
@@ -57,7 +50,12 @@ class WatchedContext(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ig
         self._self_id_metadata = id_metadata  # wrapt keeps names with this prefix on the proxy.
         self._self_code: Any = None
         self._self_has_aborted = False
+        self._self_read: Any = None  # Stands in for the `read` of an async handler's context.
         self.set_trailing_metadata(getattr(context, "trailing_metadata", tuple)())
+
+    @property
+    def read(self) -> Any:
+        return self._self_read or self.__wrapped__.read
 
     def _with_the_id(self, metadata: Iterable[Any] | None) -> tuple[Any, ...]:
         given = tuple(metadata or ())
@@ -102,5 +100,5 @@ class WatchedContext(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ig
 
     def _mark(self, error: Exception) -> None:
         """Tell the steps that the exception passes through whether it is an error of theirs."""
-        if 400 <= (status := HTTP_STATUSES.get(self._self_code, 500)) < 500:
-            setattr(error, OUTCOME_ATTRIBUTE, outcome_of_status(status))
+        if self._self_code is not grpc.StatusCode.OK:
+            setattr(error, STATUS_ATTRIBUTE, HTTP_STATUSES.get(self._self_code, FAILED))

@@ -13,6 +13,7 @@ from .._asgi.options import checked_header_name
 from .._capture.context import set_current
 from .._recorder import Recorder
 from ._call import Call, ServerState
+from ._messages import AsyncMessages, Messages
 
 _KINDS = {  # By whether the requests and the replies are streams.
     (False, False): "unary_unary",
@@ -31,7 +32,7 @@ class ServerInterceptor(grpc.ServerInterceptor):  # type: ignore[misc]
     """
 
     def __init__(self, recorder: Recorder, *, request_id_header: str = "x-request-id") -> None:
-        self._server = _server_state(recorder, request_id_header, grpc.StatusCode.INTERNAL)
+        self._server = _server_state(recorder, request_id_header, is_threaded=True)
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         """Return the method's handler, wrapped. gRPC calls this as each call arrives."""
@@ -55,7 +56,7 @@ class AioServerInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     """Records the calls of a `grpc.aio.server`. Its options are those of `ServerInterceptor`."""
 
     def __init__(self, recorder: Recorder, *, request_id_header: str = "x-request-id") -> None:
-        self._server = _server_state(recorder, request_id_header, grpc.StatusCode.UNKNOWN)
+        self._server = _server_state(recorder, request_id_header, is_threaded=False)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
@@ -73,25 +74,20 @@ class AioServerInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             raise
         if handler is None:
             return call.end_as_unknown_method()
-        call.encodes_later = handler.response_streaming and _is_plain(_function_of(handler))
         return _wrapped(handler, call)
 
 
-def _server_state(recorder: object, id_key: str, bad_message_code: Any) -> ServerState:
+def _server_state(recorder: object, id_key: str, *, is_threaded: bool) -> ServerState:
     if not isinstance(recorder, Recorder):
         raise TypeError(f"recorder must come from configure() or get_recorder(), not {recorder!r}.")
     key = checked_header_name("request_id_header", id_key, "x-request-id").decode()
     if key.endswith("-bin"):
         raise ValueError(f"request_id_header must name text, but gRPC takes {key!r} for bytes.")
-    return ServerState(recorder._pipeline, key, bad_message_code, recorder._options.diagnose)
+    return ServerState(recorder._pipeline, key, is_threaded, recorder._options.diagnose)
 
 
 def _function_of(handler: Any) -> Any:
     return getattr(handler, _KINDS[handler.request_streaming, handler.response_streaming])
-
-
-def _is_plain(function: Any) -> bool:
-    return not (inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function))
 
 
 def _wrapped(handler: Any, call: Call) -> Any:
@@ -104,29 +100,42 @@ def _wrapped(handler: Any, call: Call) -> Any:
 def _wrapper(function: Any, call: Call) -> Any:
     """Return a function of the same kind, since gRPC decides by that how to run it."""
     # `RequestIdFilter` finds the variable `_request` in the tracebacks that gRPC logs.
+    reads_a_stream, writes_a_stream = (
+        call.handler.request_streaming,
+        call.handler.response_streaming,
+    )
 
     def plain(argument: Any, context: Any) -> Any:
-        with call as _request:
-            result = function(argument, call.watch(context))
-            call.has_more_to_do = call.handler.response_streaming
-        return replies(result) if call.has_more_to_do else result
+        messages = Messages(argument)
+        with call as _request, messages:
+            result = function(messages if reads_a_stream else argument, call.watch(context))
+            call.has_more_to_do = writes_a_stream
+        return replies(result, messages) if writes_a_stream else result
 
-    def replies(iterator: Iterator[Any]) -> Iterator[Any]:
-        with call as _request:  # Under asyncio, this is on another thread than `plain`.
+    def replies(iterator: Iterator[Any], messages: Messages) -> Iterator[Any]:
+        with call as _request, messages:  # Under asyncio, this is on another thread than `plain`.
             yield from iterator
+
+    def start(argument: Any, context: Any, messages: AsyncMessages) -> Any:
+        watched = call.watch(context)
+        watched._self_read = messages.read
+        return function(messages if reads_a_stream else argument, watched)
 
     async def coroutine(argument: Any, context: Any) -> Any:
         with call as _request:
-            return await function(argument, call.watch(context))
+            async with (messages := AsyncMessages(argument, context, call.abandon)):
+                return await start(argument, context, messages)
 
     async def generator(argument: Any, context: Any) -> AsyncIterator[Any]:
         with call as _request:
-            async for reply in function(argument, call.watch(context)):
-                yield reply
+            async with (messages := AsyncMessages(argument, context, call.abandon)):
+                async for reply in start(argument, context, messages):
+                    yield reply
 
     chosen: Any = plain
     if inspect.iscoroutinefunction(function):
         chosen = coroutine
     elif inspect.isasyncgenfunction(function):
         chosen = generator
+    call.streams_from_a_thread = chosen is plain and writes_a_stream
     return functools.wraps(function)(chosen)  # It may have an `experimental_thread_pool`.

@@ -18,7 +18,7 @@ from measure import verdict
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from stepwatch import configure, step
+from stepwatch import DimensionSchema, configure, step
 from stepwatch._core.catalog import DEFAULT_BUCKETS
 from stepwatch._scrape.formats import choose_format
 from stepwatch.exporters import PrometheusExporter
@@ -41,7 +41,8 @@ class Server:
         os.environ["STEPWATCH_DIR"] = self.folder = folder
         self.steps, self.clock, self.seeds = steps, FakeClock(), iter(range(1000))
         exporter = PrometheusExporter(native_histograms=True, registry=None)
-        configure(exporters=[exporter], clock=self.clock)
+        schema = DimensionSchema(max_series=MODELS * steps)
+        configure(exporters=[exporter], clock=self.clock, schema=schema)
         self.workers = [self.start_worker(SAMPLES, with_peer) for _ in range(WORKERS)]
         native = choose_format(PROTOBUF, openmetrics=False, protobuf=True)
         self.scrapes = {"text": exporter.render, "native": partial(exporter._render, native)}

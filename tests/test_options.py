@@ -82,6 +82,7 @@ CASES = {
     "per_request must be a list": lambda: DimensionSchema(per_request="tenant"),
     "models: 3 is neither": lambda: DimensionSchema(models=[3]),
     "through re.compile": lambda: DimensionSchema(model_routes=[r"/(?P<model_name>\w+)"]),
+    "max_series must be 1 or more": lambda: DimensionSchema(max_series=0),
     "max_label_sets must be 1 or more": lambda: DimensionSchema(max_label_sets=0),
     r"sorted .*\[1.0, 2.0\]": lambda: PrometheusExporter(buckets=[2, 1]),
     "finite numbers": lambda: PrometheusExporter(buckets=[1, float("nan")]),

@@ -34,7 +34,10 @@ def declare(
     check_label_names("labels", own_labels, [*(RESERVED_LABELS - _FREE_LABELS), *labeler.names])
     limits: tuple[Limit, ...] = (labeler.label_set_limit,)
     if own_labels:
-        limits += (Limit(own_labels, pipeline.metrics.schema.max_label_sets),)
+        limits += (
+            Limit(own_labels, pipeline.metrics.schema.max_label_sets),
+            labeler.series_limit(own_labels, kept=labeler.names),
+        )
     name = name.removesuffix("_total") + "_total" if kind == "counter" else name
     return Spec(name, kind, str(help), (*labeler.names, *own_labels), bounds, limits, "app")
 
@@ -59,7 +62,7 @@ class _AppMetric:
         self._spec = spec
         self._table = pipeline.store.table(spec)
         self._own_labels = spec.labels[len(pipeline.labeler.names) :]
-        self._limiter = LabelLimiter(self._own_labels, *spec.limits[1:])
+        self._limiter = LabelLimiter(self._own_labels, *spec.limits[1:2])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._declared, (type(self), self._spec)

@@ -20,6 +20,15 @@ DEFAULT_BUCKETS = tuple(
     sorted((*COARSE_BUCKETS, 0.015, 0.02, 0.035, 0.15, 0.2, 0.35, 1.5, 2.0, 3.5))
 )
 
+KSERVE_STEPS = {
+    **{name: name for name in ("preprocess", "explain", "predict", "postprocess")},
+    "decode_request": "preprocess",
+    "inference": "predict",
+    "explain_handle": "explain",
+    "encode_response": "postprocess",
+}
+"""The steps that count in KServe's four histograms, each with KServe's name for it."""
+
 
 @dataclass(frozen=True, eq=False)
 class Metric:

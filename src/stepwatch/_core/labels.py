@@ -1,8 +1,10 @@
 """Turns what requests say about themselves into a bounded number of label sets."""
 
+from dataclasses import replace
 from typing import cast
 
 from .._store import LabelLimiter, Limit, Removal, Store, Values
+from . import catalog
 from .faults import Faults
 from .records import Labels
 from .schema import DEFAULT_VERSION, DimensionSchema, Model, checked_model
@@ -15,18 +17,22 @@ _UNKNOWN_VERSION = "unknown"
 
 UNMATCHED_ROUTE = "unmatched"
 
-VALUE_LIMITS = {
-    "step": Limit(("step",), 200, (("",),)),
-    "error_type": Limit(("error_type",), 50),
-    "route": Limit(("route",), 500, (("",), (UNMATCHED_ROUTE,))),
+_VALUE_LIMITS = {
+    "step": Limit(("step",), 200, reserved=(("",),), name="step"),
+    "error_type": Limit(("error_type",), 50, name="error_type"),
+    "route": Limit(("route",), 500, reserved=(("",), (UNMATCHED_ROUTE,)), name="route"),
 }
+# KServe's histograms are worked out from these steps, and would lose counts if they were folded.
+_STEPS_WITH_ROOM = tuple((name,) for name in ("", *catalog.KSERVE_STEPS))
+_MIN_DEFAULT_SERIES = 2000
+_DEFAULT_SERIES_PER_LABEL_SET = 10
 
 
 class LimitedValues(dict[str, str]):
     """Maps a label's value to itself, or to `_other` once the label has too many values."""
 
     def __init__(self, label: str, store: Store, faults: Faults) -> None:
-        self._limiter = LabelLimiter((label,), VALUE_LIMITS[label])
+        self._limiter = LabelLimiter((label,), _VALUE_LIMITS[label])
         self._drop_reason = f"{label}_folded"
         self._store, self._faults = store, faults
 
@@ -48,6 +54,7 @@ class Labeler:
         host_labels: Those of them whose values never change.
         model: The schema's own model, if it has one.
         no_values: The values of the per-request labels before `set_labels` is called.
+        max_series: The schema's, or its default.
         trusted_models: The models that a client may name without making a new series.
     """
 
@@ -68,6 +75,11 @@ class Labeler:
             (*self.names[:2], *self.per_request),
             schema.max_label_sets,
             tuple(sorted(reserved | {(*model, *self.no_values) for model in reserved_models})),
+            name="label_sets",
+        )
+        label_sets = schema.max_label_sets + len(tuple(schema.models))
+        self.max_series = schema.max_series or max(
+            _MIN_DEFAULT_SERIES, _DEFAULT_SERIES_PER_LABEL_SET * label_sets
         )
 
         self.step_names = LimitedValues("step", store, faults)
@@ -79,6 +91,29 @@ class Labeler:
         self._label_sets: dict[Values, Labels] = {}
         self._store, self._faults = store, faults
         store.on_removal.append(self._forget)
+
+    def limits_of(self, metric: catalog.Metric) -> tuple[Limit, ...]:
+        """Return the limits on one of the catalog's metrics: on each label, and then on series."""
+        own = metric.labels
+        on_values = tuple(_VALUE_LIMITS[label] for label in own if label in _VALUE_LIMITS)
+        if not metric.per_model:
+            return (*on_values, self.series_limit(own, kept=())) if on_values else ()
+        on_series = []
+        if "step" in own:
+            # A step's share of the time is worked out from several metrics, so they fold the same
+            # steps. A cause can name another model's step, which must not use up their room.
+            name = "" if metric is catalog.CAUSE_TIME else "steps"
+            limit = self.series_limit(("step",), self.names)
+            on_series.append(replace(limit, reserved=_STEPS_WITH_ROOM, name=name))
+        # `cause` and `outcome` have few values, and verdicts and error rates depend on them.
+        kept = tuple(label for label in own if label in ("step", "cause", "outcome"))
+        if folded := tuple(label for label in own if label not in kept):
+            on_series.append(self.series_limit(folded, self.names + kept))
+        return self.label_set_limit, *on_values, *on_series
+
+    def series_limit(self, folded: Values, kept: Values) -> Limit:
+        """Return `max_series` as a limit on a metric that has these two kinds of label."""
+        return Limit(folded, self.max_series, kept=kept)
 
     def labels(self, model: Model, per_request_values: Values) -> Labels:
         """Return the label set of a model and per-request values, or the one they fold into."""

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from .._store import Spec, Store, Table, Values, identify
 from . import catalog
 from .faults import Faults
-from .labels import VALUE_LIMITS, Labeler
+from .labels import Labeler
 from .schema import DimensionSchema
 from .warnings import warn
 
@@ -61,7 +61,6 @@ class RecorderMetrics:
         `buckets` are a duration's classic bounds, if they are not the default ones.
         """
         labeler = self.labeler
-        limits = tuple(VALUE_LIMITS[label] for label in metric.labels if label in VALUE_LIMITS)
         is_duration = metric.kind == "histogram" and metric.unit == "s"
         bounds = metric.buckets or ((buckets or catalog.DEFAULT_BUCKETS) if is_duration else ())
         spec = Spec(
@@ -70,7 +69,7 @@ class RecorderMetrics:
             metric.help,
             (*(labeler.names if metric.per_model else labeler.host_labels), *metric.labels),
             bounds,
-            (labeler.label_set_limit, *limits) if metric.per_model else limits,
+            labeler.limits_of(metric),
             group,
             exponential=is_duration,
         )

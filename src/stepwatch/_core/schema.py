@@ -57,6 +57,9 @@ class DimensionSchema:
             prefix, or a compiled pattern with groups of those names, which is searched for.
         max_label_sets: The most combinations of model and per-request labels. More fold into
             `_other`.
+        max_series: The most combinations of those with a metric's own labels, such as `step`, in
+            the whole server. In further ones, the metric's own labels fold into `_other`. By
+            default 2,000, or 10 for each label set and declared model if that is more.
     """
 
     model_name: str | None = None
@@ -67,6 +70,7 @@ class DimensionSchema:
     models: Iterable[str | tuple[str, str | int]] = ()
     model_routes: Iterable[str | re.Pattern[str]] | None = None
     max_label_sets: int = 200
+    max_series: int | None = None
 
     def __post_init__(self) -> None:
         checked_model(self.model_name, self.model_version)
@@ -76,6 +80,10 @@ class DimensionSchema:
             raise TypeError('models must be a list, such as ["resnet", ("bert", "2")].')
         if type(self.max_label_sets) is not int or self.max_label_sets < 1:
             raise ValueError(f"max_label_sets must be 1 or more, not {self.max_label_sets!r}.")
+        if self.max_series is not None and (
+            type(self.max_series) is not int or self.max_series < 1
+        ):
+            raise ValueError(f"max_series must be 1 or more, not {self.max_series!r}.")
         normalized: dict[str, Any] = {
             "hostname": label_value(self.hostname or socket.gethostname()),
             "constant": {name: label_value(value) for name, value in self.constant.items()},

@@ -15,8 +15,9 @@ from .drops import DropsFile
 from .locks import FileLock, is_at, is_locked
 from .merged import MergedFile
 from .removals import REMOVALS, Contents, Removal
+from .server_limits import ServerLimits
 from .spec import Snapshot, Totals, dropped
-from .totals import ServerLimits, merge, total, without_live_gauges
+from .totals import merge, total, without_live_gauges
 
 # A live process puts its file back within about a second. One that takes longer counts as lost.
 _SECONDS_FOR_MISSING_FILE = 3.0
@@ -137,7 +138,7 @@ class Directory:
         for name in listing & already_merged:
             (self.path / name).unlink()
         # Removed series that were folded go to the merged file, and their pages must go with them.
-        with_pages = pages or bool(limits.known_folds and self.removal_ids())
+        with_pages = pages or bool(limits.has_earlier_folds and self.removal_ids())
         live, dead, bad = self._read_workers(listing - already_merged, with_pages)
         removals = self.removals()  # Only now, so that it has all that those files record.
         if not lock.is_held():
@@ -145,13 +146,13 @@ class Directory:
 
         applied = self._merged.files_in_state("applied")
         complete = {r.id for r in removals if all(r in each.removed for each in live.values())}
-        if limits.known_folds and not with_pages:
+        if limits.has_earlier_folds and not with_pages:
             complete.clear()
         current: list[Snapshot] = []
         past = [limits.merged]
         for removal in removals:
             if removal.id not in applied:
-                removal.take_from(limits.merged)
+                limits.remove(removal)
             for name, contents in (live | dead).items():
                 is_final = name in dead or removal.id in complete
                 folded = limits.folded_part(name, contents.carry_out(removal))
@@ -168,14 +169,14 @@ class Directory:
             self._warn(f"Files were removed from {self.path}, and their numbers are lost.")
             past.append(dropped("lost_file", len(missing)))
 
-        folds, under_way = limits.folds(live), {removal.id for removal in removals} - complete
-        before = self._merged.live_files, limits.known_folds, applied
-        if len(past) > 1 or limits.changed or complete or (set(live), folds, under_way) != before:
+        decisions, under_way = limits.decisions(live), {each.id for each in removals} - complete
+        before = self._merged.live_files, limits.earlier_decisions, applied
+        if len(past) > 1 or complete or (set(live), decisions, under_way) != before:
             numbers = merge(past)
             merged = [*dead, *(self._removal_path(id).name for id in complete)]
             with suppress(OSError):  # On a full disk the files stay, and the next read tries again.
                 self._merged.write(
-                    numbers | folds, live=live, merged=merged, bad=bad, applied=under_way
+                    numbers | decisions, live=live, merged=merged, bad=bad, applied=under_way
                 )
                 past = [numbers]
                 for name in merged:

@@ -15,7 +15,7 @@ from .directory import Directory
 from .files import Writer
 from .forks import watch_forks
 from .identity import Identity
-from .limits import Values
+from .limits import Admissions, Values
 from .locks import SUPPORTED, FileLock
 from .periodic import every_second
 from .removals import Removal, Selector
@@ -34,6 +34,10 @@ _NOT_SHARED = (
     "Set STEPWATCH_DIR to a writable directory."
 )
 _FULL = "New series are dropped until there is space for them: {}"
+_TOO_MANY_SERIES = (
+    "{} has too many series, so new ones count as _other. Totals stay exact. To see them apart, "
+    "raise max_series in the DimensionSchema."
+)
 _warned: set[str] = set()  # These describe the process, so all its recorders warn once in all.
 
 
@@ -49,6 +53,7 @@ class Store:
             more than queue the message: a log handler is the user's code, and may record or wait.
 
     Attributes:
+        admissions: What the limits of its tables have let through in this process.
         on_removal: Each is called, under `lock`, when this process carries a removal out.
     """
 
@@ -56,6 +61,7 @@ class Store:
         self._identity = identity
         self._warn = warn
         self._configured_directory = configured_directory() if identity else None
+        self.admissions = Admissions()
         self._tables: dict[Spec, Table] = {}
         self._dropped = self.table(DROPPED)
         self.on_removal: list[Callable[[Removal], None]] = []
@@ -187,6 +193,7 @@ class Store:
                 removed[spec] = {values: list(table.series.pop(values)) for values in selected}
                 table.forget_cached_cells()
         self._not_in_file = deque(each for each in self._not_in_file if each[1] in each[0].series)
+        self.admissions.forget(removal.select)
         for listener in self.on_removal:
             listener(removal)
         if self._writer and not self._failed:
@@ -306,6 +313,16 @@ class Store:
             table.forget_cached_cells()
             self._not_in_file.popleft()
 
+    def admit(self, table: Table, values: Values) -> Values:
+        """Return a new series' label values, or those that it folds into. Count it if it folds."""
+        admitted = table.limiter.fold(values)
+        if admitted != values and self.catch_up_on_removals():
+            admitted = table.limiter.fold(values)
+        if admitted != values:
+            self.drop("series_folded")
+            self._warn_once(_TOO_MANY_SERIES, table.spec.name)
+        return admitted
+
     def allocate(self, table: Table, values: Values) -> "memoryview[float] | None":
         """Return cells for a new series, or None if its updates must be dropped."""
         if self._writer and not self._failed:
@@ -334,6 +351,9 @@ class Store:
         self._full = self._directory is not None and error.errno in _NO_SPACE
         if is_new and SUPPORTED and not self._full:
             self.drop("not_shared")
-        if (message := _FULL if self._full else _NOT_SHARED) not in _warned:
+        self._warn_once(_FULL if self._full else _NOT_SHARED, error)
+
+    def _warn_once(self, message: str, detail: object) -> None:
+        if message not in _warned:
             _warned.add(message)
-            self._warn(message.format(error))
+            self._warn(message.format(detail))

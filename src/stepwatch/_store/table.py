@@ -5,7 +5,7 @@ from bisect import bisect_left
 from typing import Any, Protocol, TypeAlias
 
 from .histograms import layout, pages_of
-from .limits import Values
+from .limits import Admissions, LabelLimiter, Values
 from .spec import Spec
 
 Cells: TypeAlias = "memoryview[float]"
@@ -21,9 +21,13 @@ _NO_PAGE = memoryview(bytearray(8)).cast("d")
 
 
 class _Store(Protocol):
+    admissions: Admissions
+
     def open(self) -> None: ...
 
     def table(self, spec: Spec) -> "Table": ...
+
+    def admit(self, table: "Table", values: Values) -> Values: ...
 
     def allocate(self, table: "Table", values: Values) -> "Cells | None": ...
 
@@ -34,13 +38,28 @@ class Table(dict[Key, Cells]):
     Use it only while holding the store's lock, and keep no cells after releasing it: they move
     when the process forks or its file is replaced. A key may begin with a tuple of values, which
     saves joining tuples for each update.
+
+    A key that is past one of the family's limits gives the cells of the series that it folds into.
+    It is never cached, so that memory stays bounded and each such update is counted.
     """
 
-    __slots__ = ("_bounds", "_histograms", "_pages", "_places", "_store", "series", "spec")
+    __slots__ = (
+        "_bounds",
+        "_histograms",
+        "_pages",
+        "_places",
+        "_store",
+        "limiter",
+        "series",
+        "spec",
+    )
 
     def __init__(self, store: _Store, spec: Spec) -> None:
         self._store = store
         self.spec = spec
+        self.limiter = LabelLimiter(
+            spec.labels, *spec.limits, admissions=store.admissions, family=spec.name
+        )
         self.series: dict[Values, Cells] = {}  # the same cells, by flat keys
         # For `observe`: the classic buckets and a page, by key and then by the page's power of two.
         self._histograms: dict[Key, dict[int, tuple[Cells, Cells]]] = {}
@@ -56,16 +75,24 @@ class Table(dict[Key, Cells]):
         self._histograms.clear()
 
     def __missing__(self, key: Key) -> Cells:
-        cells = self._find(key)
-        if cells is None:
+        values, is_folded = self._admit(key)
+        if (cells := self._find(values)) is None:
             return cells_in_memory(self.spec)  # The update is dropped.
-        self[key] = cells
+        if not is_folded:
+            self[key] = cells
         return cells
 
-    def _find(self, key: Key) -> "Cells | None":
-        """Return a series' cells. None means that it is new and there is no space for it."""
+    def _admit(self, key: Key) -> tuple[Values, bool]:
+        """Return the label values that a key counts under, and whether they were folded."""
         self._store.open()
         values = (*key[0], *key[1:]) if key and isinstance(key[0], tuple) else key
+        if not self.spec.limits or values in self.series:
+            return values, False
+        admitted = self._store.admit(self, values)
+        return admitted, admitted != values
+
+    def _find(self, values: Values) -> "Cells | None":
+        """Return a series' cells. None means that it is new and there is no space for it."""
         cells = self.series.get(values) or self._store.allocate(self, values)
         if cells is not None:
             self.series[values] = cells
@@ -85,10 +112,12 @@ class Table(dict[Key, Cells]):
         page[cell] += 1.0
 
     def _find_histogram(self, key: Key, power: int) -> tuple[Cells, Cells] | None:
-        if (classic := self._find(key)) is None:
+        values, is_folded = self._admit(key)
+        if (classic := self._find(values)) is None:
             return None
-        page = _NO_PAGE if self._pages is None else self._pages[*key, str(power)]
-        self._histograms.setdefault(key, {})[power] = classic, page
+        page = _NO_PAGE if self._pages is None else self._pages[*values, str(power)]
+        if not is_folded:
+            self._histograms.setdefault(key, {})[power] = classic, page
         return classic, page
 
     def set(self, key: Key, value: float) -> None:

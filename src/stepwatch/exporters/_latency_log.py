@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from urllib.parse import quote
 
+from .._core.catalog import KSERVE_STEPS
 from .._core.pipes import write_lines
 from .._core.records import RequestRecord
 from . import _kserve
@@ -108,7 +109,7 @@ def _local_time(second: int) -> str:
 def _field(step: str) -> str:
     if step.startswith("step_") and step.removeprefix("step_") in _OWN_FIELDS:
         return step.replace("_", "%5F", 1)  # Keeps a step `step_total` apart from a step `total`.
-    return f"step_{step}" if step in _OWN_FIELDS else _text(_kserve.NAMES.get(step, step))
+    return f"step_{step}" if step in _OWN_FIELDS else _text(KSERVE_STEPS.get(step, step))
 
 
 @lru_cache(maxsize=1024)

@@ -242,7 +242,7 @@ class PrometheusExporter(BuiltInExporter):
             if (spec.name, spec.group) == (self._steps.spec.name, ""):
                 convert, series = converter(spec, self._kserve_bounds), totals[spec]
                 # Several steps can have one KServe name. Sorting fixes how their sum is rounded.
-                for values in sorted(key for key in series if key[-1] in _kserve.NAMES):
-                    family = families[_kserve.NAMES[values[-1]]]
+                for values in sorted(key for key in series if key[-1] in catalog.KSERVE_STEPS):
+                    family = families[catalog.KSERVE_STEPS[values[-1]]]
                     family.add(spec.labels[:-1], values[:-1], convert(series[values]))
         return families.values()

@@ -6,7 +6,7 @@ They are added when a scrape is made, so they are not stored and count towards n
 from .._core.labels import UNKNOWN_MODEL
 from .._core.metrics import RecorderMetrics
 from .._scrape.family import Family
-from .._store import Values
+from .._store import OTHER, Values
 
 
 def declared_models(metrics: RecorderMetrics) -> list[Values]:
@@ -24,7 +24,8 @@ def add_errors(requests: Family) -> None:
     """Give each route on which a model has succeeded the series that an exception would go to."""
     for names, (*labels, status, outcome) in list(requests.series):
         if outcome == "ok" and labels[0]:
-            add_zero(requests, names, (*labels, status and "500", "error"))
+            error_status = status if status in ("", OTHER) else "500"
+            add_zero(requests, names, (*labels, error_status, "error"))
 
 
 def add_app_counters(families: dict[str, Family], metrics: RecorderMetrics) -> None:

@@ -73,7 +73,7 @@ class StoreWriter(MetricWriter):
             help_text(declaration),
             labels,
             KSERVE_BUCKETS if kind == "histogram" else (),
-            limits,
+            limits + _series_limit(declaration, metrics),
             GROUP,
         )
         self._table = metrics.store.table(self.spec)
@@ -100,6 +100,16 @@ class StoreWriter(MetricWriter):
                 "_other.",
             )
         return folded
+
+
+def _series_limit(declaration: Declaration, metrics: RecorderMetrics) -> tuple[Limit, ...]:
+    """Limit the combinations of models with a handler's own dimensions, which multiply."""
+    labels = declaration.labels
+    own = tuple(name for name in labels[:-1] if name not in MODEL_DIMENSIONS)
+    kept = tuple(name for name in labels if name not in own)
+    if not own or declaration.name in TS_COUNTERS:
+        return ()
+    return (metrics.labeler.series_limit(own, kept),)
 
 
 def _limits(declaration: Declaration, metrics: RecorderMetrics) -> tuple[Limit, ...]:

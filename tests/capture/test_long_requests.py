@@ -1,11 +1,15 @@
 """Steps show while their request is still open, and are counted once."""
 
+import gc
+import weakref
+
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from stepwatch import configure, request, step
+from stepwatch._capture.long_requests import LongRequests
 from stepwatch.exporters import OpenTelemetryExporter, PrometheusExporter
 from support import Scrape, eventually
 
@@ -35,3 +39,13 @@ def test_the_steps_of_an_open_request_show_within_seconds(seen, clock):
     assert page.total("stepwatch_step_shared_seconds_total") == page.total(
         "stepwatch_step_excluded_seconds_total"
     )
+
+
+def test_a_request_that_was_looked_at_is_not_kept_after_its_end():
+    pipeline = configure(exporters=[])._pipeline
+    service = LongRequests(pipeline)
+    with request():
+        service._look()
+        [reference] = map(weakref.ref, pipeline.open_requests)
+    gc.collect()
+    assert reference() is None

@@ -1,5 +1,7 @@
 """Records the steps of requests that stay open for long, without waiting for their end."""
 
+from weakref import WeakKeyDictionary
+
 from .._core.pipeline import Pipeline
 from .._store import every_second
 from .request import Request
@@ -15,19 +17,17 @@ class LongRequests:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._times_seen: dict[Request, int] = {}
+        # Weak, or a finished request and all that it refers to would live until the next look.
+        self._times_seen: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
     def start(self) -> None:
         every_second(self._look)
 
     def close(self) -> None:
-        self._times_seen = {}
+        self._times_seen = WeakKeyDictionary()
 
     def _look(self) -> None:
-        before = self._times_seen
-        self._times_seen = {
-            each: before.get(each, 0) + 1 for each in self._pipeline.open_requests.copy()
-        }
-        for request, times in self._times_seen.items():
+        for request in self._pipeline.open_requests.copy():
+            self._times_seen[request] = times = self._times_seen.get(request, 0) + 1
             if times > _SECONDS_TO_WAIT and not request.model_awaits_trust():
                 self._pipeline.guard(request.export_steps_so_far)

@@ -320,7 +320,7 @@ def test_a_lost_collector_holds_up_no_request_no_memory_and_no_shutdown(collecto
     # A request that waited for the collector would outlast the script's time limit.
     result = run(OUTAGE, OTEL_BSP_MAX_QUEUE_SIZE="100", OTEL_EXPORTER_OTLP_TIMEOUT="600")
     kept, closing_seconds, dropped = json.loads(result.stdout)
-    assert kept <= 210  # Of 2,000: the queue, the batch in flight, and a few that are passing.
+    assert kept <= 200  # Of 2,000: the queue, and the batch in flight.
     assert closing_seconds < 15
     assert dropped["span_queue_full"] + dropped.get("span_export_error", 0) >= 1800
     assert dropped.get("otlp_stalled") or dropped["metric_export_error"]

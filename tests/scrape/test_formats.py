@@ -125,15 +125,14 @@ def test_a_declaration_that_would_repeat_a_name_is_refused(recorder, kind, suffi
 
 async def test_counters_whose_names_clash_only_in_openmetrics_are_all_kept(recorder, registry):
     recorder.histogram("img").observe(1)
+    value = 2.5  # No count of ours, such as that of the loop's ticks meanwhile, can equal it.
     for name in ("img_count", "jobs", "level"):
-        recorder.counter(name).inc(2)
-    recorder.gauge("jobs_created").set(2)
-    Gauge("level", "", registry=registry).set(2)
+        recorder.counter(name).inc(value)
+    recorder.gauge("jobs_created").set(value)
+    Gauge("level", "", registry=registry).set(value)
     families = parse_openmetrics((await get(recorder, OPENMETRICS))[1])
-    twos = {sample.name for family in families for sample in family.samples if sample.value == 2}
-    # The loop's lag is measured meanwhile, and its count may be 2 as well.
-    twos = {name for name in twos if not name.startswith("stepwatch_event_loop_lag_seconds")}
-    assert twos == {"img_count_total", "jobs_total", "jobs_created", "level_total", "level"}
+    kept = {each.name for family in families for each in family.samples if each.value == value}
+    assert kept == {"img_count_total", "jobs_total", "jobs_created", "level_total", "level"}
 
 
 @pytest.mark.parametrize("accept", [TEXT, OPENMETRICS])

@@ -406,7 +406,10 @@ def on_a_small_disk(tmp_path):
     if subprocess.run(["env", *unshare, mount], capture_output=True).returncode:
         pytest.skip("cannot mount a small file system here")
     fill = """
-        import time
+        import gc, time
+        # A collection's pause is an update too. On a full disk it could be dropped and counted,
+        # or not, depending on when the collector and the maintenance thread happen to run.
+        gc.disable()
         FILLER = os.environ["STEPWATCH_DIR"] + "/filler.lock"
 
         def fill():
@@ -414,7 +417,13 @@ def on_a_small_disk(tmp_path):
                 filler.write(bytes(2**20))
 
         def make_room():
-            os.unlink(FILLER), time.sleep(2)  # The store tries again each second.
+            os.unlink(FILLER)
+            while not has_recovered(recorder._pipeline.store):  # It tries again each second.
+                time.sleep(0.01)
+
+        def has_recovered(store):
+            with store.lock:
+                return not store._failed
     """
 
     def run(source):
@@ -438,8 +447,7 @@ def test_a_full_disk_drops_new_series_counts_them_and_recovers(on_a_small_disk):
     """)
     steps = page.by(STEPS, "step")
     lost = page.total("stepwatch_dropped_total", reason="store_full")
-    assert (steps["early"], steps["step149"]) == (2, 1)
-    assert sum(steps.values()) + lost >= 153  # A pause of the collector may be dropped as well.
+    assert (steps["early"], steps["step149"], sum(steps.values()) + lost) == (2, 1, 153)
     assert lost > 0
 
 

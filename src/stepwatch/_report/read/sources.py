@@ -79,7 +79,8 @@ def url_lines(url: str, token: str | None, timeout: float) -> Iterator[str | Non
         yield from _lines(_download(url, token, timeout), url, _check_reply_size)
     except HTTPError as error:
         error.close()
-        hints = {401: " Check --token.", 403: " Check --token.", 404: " Is the path /metrics?"}
+        not_found = " Is the path /metrics? Through a proxy, the app needs a metrics_token."
+        hints = {401: " Check --token.", 403: " Check --token.", 404: not_found}
         raise CommandError(f"{url} answered {error.code}.{hints.get(error.code, '')}") from None
     except (OSError, HTTPException, ValueError, EOFError, zlib.error) as error:
         cause = getattr(error, "reason", error)

@@ -70,6 +70,7 @@ async def test_both_kinds_of_bucket_are_exact_across_live_and_dead_workers(bucke
         sent += durations
         page = await reader.scrape()
         assert exponential(page) == {"m": Counter(map(bucket, sent))}
+        assert page.total("stepwatch_dropped_total") == 0
         classic = page.by(f"{STEPS}_bucket", "le")
         assert [*map(float, classic)] == [*(buckets or DEFAULT_BUCKETS), math.inf]
         assert classic == {le: sum(each <= float(le) for each in sent) for le in classic}

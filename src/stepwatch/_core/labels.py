@@ -149,7 +149,8 @@ class Labeler:
             del self._label_sets[key]
         trusted = self.trusted_models
         removed = removal.select(self.model_limit.labels, trusted.copy())
-        # `trust` adds a name's default version with any other, so it goes with the last of them.
+        # `trust` adds a name's default version along with any other version. So the default
+        # version is distrusted when the name's last version is removed.
         others = {model for model in trusted - removed if model[1] != DEFAULT_VERSION}
         names_in_use = {each[0] for each in (*others, *self._label_sets)}
         removed |= {(name, DEFAULT_VERSION) for name, _ in removed if name not in names_in_use}

@@ -26,7 +26,7 @@ _MAX_UNMERGED_FILES = 8
 
 
 class Directory:
-    """The files that carry one recorder name. Readers take turns, by a lock that none waits for.
+    """The files that carry one recorder name. Readers take turns, by a file lock.
 
     The files' names also carry the format's version. So during a reload that changes the release,
     the workers of each format keep to their own files.
@@ -59,7 +59,7 @@ class Directory:
         return self._merged.path.exists() or bool(self._workers())
 
     def merge_if_crowded(self) -> None:
-        """Keep the files few when nobody scrapes and no process lives long enough to `maintain`."""
+        """Merge dead workers' files, in case nobody scrapes and no worker lives for a second."""
         with suppress(OSError):
             if len(self._workers() - self._merged.live_files) > _MAX_UNMERGED_FILES:
                 self.read()
@@ -134,20 +134,24 @@ class Directory:
         listing = set(os.listdir(self.path))
         missing = self._merged.live_files - listing
         if self._may_come_back(missing) or self._merged.just_restored:
-            return None  # To Prometheus, an answer that is too low would be a restart.
+            return None  # Prometheus would take totals that are too low for a restart.
         for name in listing & already_merged:
             (self.path / name).unlink()
-        # Removed series that were folded go to the merged file, and their pages must go with them.
+        # A removed series that was folded stays in `_other`, so it is merged, with its pages.
         with_pages = pages or bool(limits.has_earlier_folds and self.removal_ids())
         live, dead, bad = self._read_workers(listing - already_merged, with_pages)
-        removals = self.removals()  # Only now, so that it has all that those files record.
+        # Listed after the workers are read, so that it has every removal that their files record.
+        removals = self.removals()
         if not lock.is_held():
             return None  # The lock's file was removed, so another reader may have been at work.
 
+        # A removal is applied once it has left the merged file, and complete once every live
+        # worker has carried it out. Until then it is under way.
         applied = self._merged.files_in_state("applied")
         complete = {r.id for r in removals if all(r in each.removed for each in live.values())}
         if limits.has_earlier_folds and not with_pages:
-            complete.clear()
+            complete.clear()  # One came after `with_pages` was decided. The next read merges it.
+        # `current` is what live workers may still add to. `past` is final, and is merged.
         current: list[Snapshot] = []
         past = [limits.merged]
         for removal in removals:

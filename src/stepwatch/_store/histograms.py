@@ -19,6 +19,7 @@ ZERO_BUCKET = -20 * PAGE_SIZE
 """The first bucket. It holds everything up to its upper bound, just under a microsecond."""
 
 _LAST_BUCKET = 20 * PAGE_SIZE  # It also holds everything above its upper bound of 12 days.
+_GROUP_PREFIX = "pages:"  # Pages have a group of their own, so that no exporter shows them.
 
 Place = tuple[int, int, int]
 """Where a value is counted: its page's power of two, its cell there, and its classic bucket."""
@@ -31,13 +32,14 @@ def upper_bound(bucket: int) -> float:
 
 def pages_of(histogram: Spec) -> Spec:
     """Return the family of a histogram's pages. The last label is the page's power of two."""
-    labels = (*histogram.labels, "page")
-    return replace(histogram, kind="pages", labels=labels, limits=(), width=PAGE_SIZE)
+    labels, group = (*histogram.labels, "page"), _GROUP_PREFIX + histogram.group
+    return replace(histogram, kind="pages", labels=labels, limits=(), group=group, width=PAGE_SIZE)
 
 
 def histogram_of(pages: Spec) -> Spec:
     """Return the histogram that a family of pages belongs to."""
-    return replace(pages, kind="histogram", labels=pages.labels[:-1], width=1)
+    group = pages.group.removeprefix(_GROUP_PREFIX)
+    return replace(pages, kind="histogram", labels=pages.labels[:-1], group=group, width=1)
 
 
 @lru_cache(maxsize=64)

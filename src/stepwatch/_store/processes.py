@@ -29,7 +29,8 @@ class Server:
 
 def this_server() -> Server:
     """Return this process's server. Forked children inherit the answer."""
-    # The fork server imports the app for its children, but has a key of its own, not theirs.
+    # The fork server imports the app for its children, but its `multiprocessing` key is not
+    # theirs. So it must not cache an answer that they would inherit.
     return _find_server() if _in_fork_server() else _find_server_once()
 
 
@@ -56,7 +57,7 @@ def _find_owner() -> str:
 
 
 def living_owner() -> str:
-    """Return the server's owner, or choose another if it has exited, as when it made a daemon."""
+    """Return the server's owner, or choose another if it has exited, as after daemonizing."""
     owner = this_server().owner
     return owner if is_alive(owner) else _find_owner()
 

@@ -171,6 +171,7 @@ class Store:
         return found
 
     def _exchange_removals(self, directory: Directory) -> None:
+        """Announce this process's removals, and carry out all that it has not yet seen."""
         # A removal is announced before it is carried out here. Otherwise a scrape could lack only
         # this process's share of a series, and the series would seem to fall.
         try:
@@ -268,13 +269,13 @@ class Store:
             return usable
 
     def _join(self) -> None:
-        """Put this process's numbers in its file, as far as they are not there. Holds `lock`."""
+        """Move into this process's file the numbers that are not there. Call it under `lock`."""
         assert self._identity is not None
         self._server = self._server or ServerDirectory(self._configured_directory)
         if self._directory is None:
             directory = Directory(self._server.path, self._identity.name(), self._warn)
-            # With other processes' numbers there, a scrape shows those even if no file of our own
-            # can be made. To show this process's alone would be a fall.
+            # If other processes have numbers there, a scrape shows those even if no file of our
+            # own can be made. Showing only this process's would make the totals fall.
             self._directory = directory if directory.in_use() else None
         else:
             directory = self._directory
@@ -339,6 +340,7 @@ class Store:
         return cells_in_memory(table.spec)
 
     def _count_drops(self, count: int) -> None:
+        """Count dropped updates in our file, or else the drops file, or else later."""
         self._uncounted_drops += count
         if self._writer and (not self._failed or ("store_full",) in self._dropped.series):
             self.drop("store_full", self._uncounted_drops)

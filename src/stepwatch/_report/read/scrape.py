@@ -54,7 +54,7 @@ ACCEPT = "text/plain; exponential=1, */*; q=0.1"
 Bar = tuple[float, float, float]
 """A bucket's lower bound, its upper bound and its own count."""
 
-# A server's default limits allow 200 models with 200 steps each, or 40,000 series.
+# A server's default limits allow fewer than this.
 _MAX_SERIES = 100_000
 _MAX_BUCKETS = 10_000_000
 _MAX_BUCKETS_PER_SERIES = 1000
@@ -188,7 +188,7 @@ def exponential_bars(series: Sequence[Series], buckets_per_bar: int = 1) -> list
     """Return the exponential buckets of some histograms together, without the empty ones.
 
     Each is 2.2% wide, apart from the one from zero to a microsecond. There are none unless they
-    hold all the values, which they do not if some came from release 0.1.0 or a saved scrape.
+    hold all the values, which they do not if some came from a scrape without them.
     """
     counts: defaultdict[int, float] = defaultdict(float)
     for each in series:

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import inspect
+import os
+import socket
 import sys
 import threading
 import weakref
@@ -10,14 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 
 import anyio
+import httpx
 import pytest
+import uvicorn
 from starlette.middleware import base
 
 from stepwatch._capture.context import current
 from stepwatch._diagnosis import internals
 from stepwatch._diagnosis.atomic import AtomicRead, attribute
 from stepwatch._diagnosis.kernel import Kernel
-from support import eventually
+from support import answer, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -237,3 +241,19 @@ def test_a_read_that_fails_holds_nothing_and_leaves_the_collector_as_it_was(was_
         assert (held, gc.isenabled()) == ([], was_enabled)
     finally:
         gc.enable()
+
+
+async def test_uvicorns_receive_leads_to_the_socket():
+    async def app(scope, receive, send):
+        with socket.socket(fileno=os.dup(internals.socket_descriptor(receive))) as connection:
+            await answer(send, body=str(connection.getpeername() == scope["client"]).encode())
+
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        serving = asyncio.create_task(server.serve([listener]))
+        async with httpx.AsyncClient(trust_env=False) as client:
+            reply = await client.get(url)
+        server.should_exit = True
+        await serving
+    assert reply.text == "True"

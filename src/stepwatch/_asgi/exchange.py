@@ -5,6 +5,7 @@ It never calls `receive` itself, and never holds a message back.
 
 import re
 from math import inf
+from operator import attrgetter
 from typing import Any
 from urllib.parse import quote
 
@@ -248,16 +249,10 @@ class HttpExchange:
     def id_header_name(self) -> str:
         return self._id_header[0].decode()
 
-    def connection(self) -> tuple[int | None, Any, Any]:
-        # ASGI has no socket, but uvicorn's `receive` is a method of an object that has. That helps
-        # behind a proxy, where uvicorn replaces the client's address in the scope.
-        transport: Any = getattr(getattr(self._receive, "__self__", None), "transport", None)
-        is_asyncio = hasattr(transport, "get_extra_info")
-        socket = transport.get_extra_info("socket") if is_asyncio else None
-        return socket and socket.fileno(), self._scope.get("server"), self._scope.get("client")
+    def connection(self) -> tuple[object, Any, Any]:
+        return self._receive, self._scope.get("server"), self._scope.get("client")
 
-    def route_and_endpoint(self) -> tuple[str, object]:
-        return self._path.route(self._scope, 200), self._scope.get("endpoint")
+    routing: Any = property(attrgetter("_path.route", "_scope"))
 
     def trace_headers(self) -> dict[str, list[str]]:
         headers: dict[str, list[str]] = {}

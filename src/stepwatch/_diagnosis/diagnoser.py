@@ -11,7 +11,7 @@ from .._core.pipeline import Pipeline
 from .._core.records import CauseRecord
 from . import arrival
 from .garbage import collections
-from .internals import can_read_frames
+from .internals import can_read_frames, socket_descriptor
 from .loops import LoopMonitor, monitors
 from .owners import profile_of, runs_async_code
 from .profile import Blame, Profile, cause_records
@@ -77,7 +77,9 @@ class Diagnoser:
     ) -> None:
         if now > self._next_query_at:
             cpu_before = time.thread_time()
-            profile.server_queue = seconds = arrival.server_wait(*carrier.connection())
+            receive, *addresses = carrier.connection()
+            descriptor = socket_descriptor(receive)
+            profile.server_queue = seconds = arrival.server_wait(descriptor, *addresses)
             held = monitor.held_seconds(now - seconds) if monitor and seconds else 0.0
             if seconds:
                 profile.waits += _server_queue_causes(now, seconds, held)

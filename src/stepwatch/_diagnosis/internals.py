@@ -78,7 +78,10 @@ def interpreter_memory() -> range:
 
 
 def socket_descriptor(receive: object) -> int | None:
-    """Return the socket behind an ASGI `receive`. ASGI has none, but uvicorn's is a method."""
+    """Return a request's socket. ASGI has none, but uvicorn's `receive` is a method that has.
+
+    That helps behind a proxy, where uvicorn replaces the client's address in the scope.
+    """
     transport: Any = getattr(getattr(receive, "__self__", None), "transport", None)
     socket = transport.get_extra_info("socket") if hasattr(transport, "get_extra_info") else None
     return socket.fileno() if socket else None

@@ -2,12 +2,16 @@
 
 import asyncio
 import sys
+from itertools import compress
+from operator import itemgetter
 from threading import get_ident
 
 from .._capture.batches import Batch, requests_of
+from .._capture.carrier import ROUTING_KEYS, Routing
 from .._capture.request import Request
 from .._capture.runs import StepOwner, StepRun
 from .._store import in_forked_child
+from .atomic import AtomicRead, attribute, flatten
 from .frames import Locator
 from .internals import Innermost
 from .loops import monitors
@@ -37,11 +41,22 @@ def _route_of(request: Request, locator: Locator) -> str:
     if request.finished_at is not None:
         return ""
     profile = profile_of(request)
-    if profile.route is None and (carrier := request.carrier):
-        route, endpoint = carrier.route_and_endpoint()
-        profile.route = request.pipeline.labeler.routes[route]
-        locator.add_endpoint(endpoint)
+    if profile.route is None and (routing := _copy_routing(request)):
+        find_route, scope = routing
+        profile.route = request.pipeline.labeler.routes[find_route(scope, 200)]
+        locator.add_endpoint(scope.get("endpoint"))
     return profile.route or ""
+
+
+def _copy_routing(request: Request) -> Routing | None:
+    """The whole scope would keep alive what the app has put in it, such as a database session."""
+    read = AtomicRead()
+    routings = read.hold(attribute([request], "carrier", "routing"))
+    finders = read.copy(map(itemgetter(0), routings))
+    items = read.hold(flatten(map(dict.items, map(itemgetter(1), routings))))
+    scope = read.copy(compress(items, map(ROUTING_KEYS.__contains__, map(itemgetter(0), items))))
+    read.run()
+    return (finders[0], dict(scope)) if finders else None
 
 
 class ThreadWork:

@@ -12,7 +12,7 @@ from typing import Any
 from grpc import StatusCode
 
 from .._asgi.models import valid_model
-from .._capture.carrier import GRPC_METHOD
+from .._capture.carrier import GRPC_METHOD, Routing
 from .._capture.context import reset_current, set_current
 from .._capture.errors import CANCELLED, FAILED, TIMED_OUT, status_of
 from .._capture.outcome import RouteHistory
@@ -72,7 +72,7 @@ class Call:
     """One call, from its arrival. It is the carrier of its request.
 
     Attributes:
-        handler, function: The method's handler and the app's function in it, once they are found.
+        handler: The method's handler, once it is found.
         has_more_to_do: The function has returned an iterator, whose replies are still to come.
         streams_from_a_thread: The function is a plain one whose replies are a stream.
     """
@@ -80,12 +80,12 @@ class Call:
     streams_from_a_thread = False
     request_start: bytes | None = None
     handler: Any = None
-    function: Any = None
 
     def __init__(self, server: ServerState, details: Any) -> None:
         self._server = server
         self._arrived_at = server.pipeline.clock()
-        self._route = label_value(details.method)
+        self._route = route = label_value(details.method)
+        self.routing: Routing = lambda scope, status: route, {}
         self._method = server.method(self._route)
         self._deadline = Deadline()
         self._metadata = details.invocation_metadata or ()
@@ -250,11 +250,8 @@ class Call:
     def id_header_name(self) -> str:
         return self._server.id_key
 
-    def connection(self) -> tuple[int | None, Any, Any]:
+    def connection(self) -> tuple[object, Any, Any]:
         return None, None, None  # Calls share a connection, so its times say nothing of one.
-
-    def route_and_endpoint(self) -> tuple[str, object]:
-        return self._route, self.function
 
     def trace_headers(self) -> dict[str, list[str]]:
         headers: dict[str, list[str]] = {}

@@ -91,10 +91,11 @@ def _function_of(handler: Any) -> Any:
 
 
 def _wrapped(handler: Any, call: Call) -> Any:
-    call.handler, call.function = handler, _function_of(handler)
+    call.handler = handler
+    call.routing[1]["endpoint"] = function = _function_of(handler)
     kind = _KINDS[handler.request_streaming, handler.response_streaming]
     make_handler = getattr(grpc, f"{kind}_rpc_method_handler")
-    return make_handler(_wrapper(call.function, call), call.deserialize, call.serialize)
+    return make_handler(_wrapper(function, call), call.deserialize, call.serialize)
 
 
 def _wrapper(function: Any, call: Call) -> Any:

@@ -3,7 +3,7 @@
 from weakref import WeakKeyDictionary
 
 from .._core.pipeline import Pipeline
-from .._store import every_second
+from .._runtime import every_second
 from .request import Request
 
 _SECONDS_TO_WAIT = 5

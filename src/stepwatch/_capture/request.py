@@ -19,7 +19,8 @@ from .._core.records import (
 )
 from .._core.schema import Model
 from .._core.self_time import share_corrections
-from .._store import Values, in_forked_child
+from .._runtime import in_forked_child
+from .._store import Values
 from .carrier import Carrier
 from .context import set_current
 from .errors import CANCELLED

@@ -7,11 +7,11 @@ import os
 import shutil
 import signal
 import sys
-import threading
 
 import uvicorn
 
 from .._auto import channel
+from .._runtime import start_thread
 
 
 def _stop_with_the_command(pipe: int) -> None:
@@ -22,7 +22,7 @@ def _stop_with_the_command(pipe: int) -> None:
 
 
 if __name__ == "__main__":  # Each of uvicorn's workers imports this module too.
-    threading.Thread(target=_stop_with_the_command, args=[int(sys.argv[1])], daemon=True).start()
+    start_thread("command", _stop_with_the_command, int(sys.argv[1]))
     context = uvicorn.main.make_context("uvicorn", sys.argv[2:])
     # uvicorn calls a factory while the event loop is running, and the app's may need that.
     is_factory = context.params["factory"]

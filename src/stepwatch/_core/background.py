@@ -1,13 +1,12 @@
 """A bounded queue that a thread empties, so that a slow or full disk never stalls a request."""
 
-import contextvars
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from .._store import watch_forks
+from .._runtime import Thread, start_thread, watch_forks
 from .faults import Faults
 
 _T = TypeVar("_T")
@@ -38,7 +37,7 @@ class BackgroundWriter(Generic[_T]):
         # Re-entrant, because the garbage collector can end a request at any moment.
         self._lock = threading.RLock()
         self._wake, self._closing = threading.Event(), threading.Event()
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._write_began: float | None = None
         self._items_in_write = 0
 
@@ -76,10 +75,7 @@ class BackgroundWriter(Generic[_T]):
 
     def _wake_thread(self) -> None:
         if self._thread is None:
-            run = contextvars.Context().run  # Or the thread could keep this request alive.
-            thread = threading.Thread(None, run, "stepwatch-log", [self._run], daemon=True)
-            thread.start()
-            self._thread = thread
+            self._thread = start_thread("log", self._run)
         self._wake.set()
 
     def _run(self) -> None:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 
-from .._store import in_forked_child
+from .._runtime import in_forked_child
 from .faults import Faults
 
 is_valid = re.compile(rb"[A-Za-z0-9\-_.:=+/@;#]{1,128}").fullmatch

@@ -1,16 +1,14 @@
 """Carries records to a recorder's exporters, starts and closes them, and contains their faults."""
 
-import atexit
-import multiprocessing.util
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, Protocol
 
-from .._store import mark_process_as_serving, watch_forks
+from .._runtime import ExitStage, at_exit, watch_child_exit, watch_forks
+from .._store import mark_process_as_serving
 from . import ids
 from .clock import guarded_clock
 from .exporters import BuiltInExporter, Exporter, attachments_of
@@ -150,7 +148,7 @@ class Pipeline:
             if not self.serving and (serving or strict or self._standalone_pid == os.getpid()):
                 self.serving = True
                 actions += [each.start for each in self._services]
-        _close_at_child_exit(os.getpid())
+        watch_child_exit()
         for action in actions:
             try:
                 action()
@@ -200,15 +198,10 @@ class Pipeline:
 _started_pipelines: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 
 
-@atexit.register
 def _close_all() -> None:
     for pipeline in list(_started_pipelines):
         if pipeline.started:
             pipeline.close()
 
 
-@cache  # Once for each process.
-def _close_at_child_exit(pid: int) -> None:
-    # A process that `multiprocessing` forked skips atexit.
-    if multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+at_exit(ExitStage.CLOSE_RECORDERS, _close_all)

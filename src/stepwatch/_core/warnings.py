@@ -4,19 +4,14 @@ Log handlers are the user's code, and may block or take locks. So only a thread 
 of ours ever calls them.
 """
 
-import atexit
-import contextvars
 import logging
-import multiprocessing.util
-import os
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 
-from .._store import watch_forks
+from .._runtime import ExitStage, at_exit, try_start_thread, watch_child_exit, watch_forks
 from .pipes import wait_for_room
 
 _log = logging.getLogger("stepwatch")
@@ -71,13 +66,9 @@ class _WarningQueue:
             return
         self._last_progress = time.monotonic()
         if self._running.acquire(blocking=False):
-            _flush_at_child_exit(os.getpid())
-            # An empty context, or the thread could inherit a request and log under its id.
-            run = contextvars.Context().run
-            try:
-                threading.Thread(None, run, "stepwatch-warnings", [self._run], daemon=True).start()
-            except RuntimeError:  # The process is out of threads. The next call tries again.
-                self._running.release()
+            watch_child_exit()
+            if not try_start_thread("warnings", self._run):
+                self._running.release()  # The next call tries again.
 
     def _run(self) -> None:
         running = self._running  # A handler may fork, which replaces it.
@@ -112,7 +103,6 @@ def _handlers() -> Iterator[logging.Handler]:
         logger = logger.parent if logger.propagate else None
 
 
-@atexit.register  # After `logging` registered its shutdown, so this runs before that.
 def _flush_at_exit() -> None:
     if not flush_warnings():
         # Our thread may be stuck in a handler, and `logging.shutdown` takes each handler's lock.
@@ -120,11 +110,5 @@ def _flush_at_exit() -> None:
             handler.createLock()
 
 
-@cache  # Once for each process.
-def _flush_at_child_exit(pid: int) -> None:
-    # A process that `multiprocessing` forked skips atexit.
-    if multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, flush_warnings, exitpriority=-1)
-
-
 _queue = _WarningQueue()
+at_exit(ExitStage.FLUSH_WARNINGS, _flush_at_exit)

@@ -1,10 +1,9 @@
 """Times the garbage collector's pauses."""
 
-import gc
 from collections import deque
 from time import perf_counter
 
-from .._store import in_forked_child
+from .._runtime import collector, in_forked_child
 
 LONG_PAUSE_SECONDS = 0.025
 _MAX_UNRECORDED = 100_000
@@ -29,8 +28,7 @@ class Collections:
         self._current: tuple[int, float] | None = None
 
     def watch(self) -> None:
-        if self._on_collection not in gc.callbacks:
-            gc.callbacks.append(self._on_collection)
+        collector.watch(self._on_collection)
 
     def _on_collection(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start":

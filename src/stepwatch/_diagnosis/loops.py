@@ -14,7 +14,7 @@ from types import CodeType
 
 import anyio.to_thread
 
-from .._store import in_forked_child
+from .._runtime import in_forked_child
 
 TICK_SECONDS, IDLE_TICK_SECONDS = 0.01, 0.25
 IDLE_AFTER_SECONDS = 2.0

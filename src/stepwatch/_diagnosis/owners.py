@@ -10,7 +10,7 @@ from .._capture.batches import Batch, requests_of
 from .._capture.carrier import ROUTING_KEYS, Routing
 from .._capture.request import Request
 from .._capture.runs import StepOwner, StepRun
-from .._store import in_forked_child
+from .._runtime import in_forked_child
 from .atomic import AtomicRead, attribute, flatten
 from .frames import Locator
 from .internals import Innermost

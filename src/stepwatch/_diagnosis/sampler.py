@@ -1,6 +1,5 @@
 """The thread that takes snapshots: one for each process, and asleep while there are no requests."""
 
-import contextvars
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -9,8 +8,8 @@ from time import perf_counter
 
 from .._core import catalog
 from .._core.pipeline import Pipeline
+from .._runtime import in_forked_child, try_start_thread
 from .._runtime.ballast import Ballast
-from .._store import in_forked_child
 from .camera import Camera
 from .classify import LoopHold, classify, threads_contend
 from .loops import IDLE_AFTER_SECONDS, forget_closed_loops
@@ -79,13 +78,10 @@ class Sampler:
     def wake(self) -> None:
         self.is_awake = True
         self._wake.set()
-        if self._thread_started.acquire(blocking=False):
-            run = contextvars.Context().run  # The thread must not inherit a request.
-            try:
-                threading.Thread(None, run, "stepwatch-sampler", [self._run], daemon=True).start()
-            except RuntimeError:  # The process is out of threads. The next request tries again.
-                self.is_awake = False
-                self._thread_started.release()
+        is_first = self._thread_started.acquire(blocking=False)
+        if is_first and not try_start_thread("sampler", self._run):
+            self.is_awake = False  # The next request tries again.
+            self._thread_started.release()
 
     def _run(self) -> None:
         ballast = Ballast()

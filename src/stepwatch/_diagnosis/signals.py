@@ -11,7 +11,7 @@ from typing import Any
 from .._capture.request import Request
 from .._core import catalog
 from .._core.metrics import RecorderMetrics
-from .._store import every_second, in_forked_child
+from .._runtime import every_second, in_forked_child
 from . import internals
 from .garbage import collections
 from .loops import LoopMonitor, monitor_running_loop, monitors

@@ -18,7 +18,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .._core.pipeline import Pipeline
-from .._store import FileLock, watch_forks
+from .._runtime import Thread, start_thread, try_start_thread, watch_forks
+from .._store import FileLock
 from .endpoint import MAX_SCRAPES, Endpoint, text_reply
 
 _POLL_SECONDS = 0.1
@@ -82,7 +83,7 @@ class Listener:
         if self._server:
             self._server.socket.close()  # A forked child's copy would keep the port taken.
         self._server = None
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
 
     def start(self) -> None:
         """Listen, or stand by. Raises ValueError if another program has the address."""
@@ -100,11 +101,7 @@ class Listener:
                 raise ValueError(message) from error
             self._pipeline.faults.report("listener_error", message)
         self._stop = threading.Event()
-        thread = threading.Thread(
-            target=self._serve, args=(lock, self._stop), name="stepwatch-metrics", daemon=True
-        )
-        thread.start()
-        self._thread = thread
+        self._thread = start_thread("metrics", self._serve, lock, self._stop)
 
     def close(self) -> None:
         thread, self._thread = self._thread, None
@@ -138,8 +135,8 @@ class Listener:
             lock.release()
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
+class _Server(socketserver.TCPServer):
+    allow_reuse_address = True
     request_queue_size = MAX_SCRAPES
     timeout = _POLL_SECONDS
 
@@ -166,12 +163,22 @@ class _Server(socketserver.ThreadingTCPServer):
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._free_connections.acquire(blocking=False)
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
+    def process_request(self, request: Any, client_address: Any) -> None:
+        if not try_start_thread("scrape", self._answer, request, client_address):
+            self._hang_up(request)
+
+    def _answer(self, request: Any, client_address: Any) -> None:
         try:
             with suppress(OSError, ValueError):  # The client left, or sent no URL.
-                super().finish_request(request, client_address)
+                self.finish_request(request, client_address)
+        except Exception:
+            self.handle_error(request, client_address)
         finally:
-            self._free_connections.release()
+            self._hang_up(request)
+
+    def _hang_up(self, request: Any) -> None:
+        self._free_connections.release()
+        self.shutdown_request(request)
 
 
 def _remove_if_stale(path: str) -> None:

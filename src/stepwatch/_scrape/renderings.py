@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from .._store import watch_forks
+from .._runtime import watch_forks
 
 PIECE_BYTES = 128 * 1024
 _PATIENCE_SECONDS = 5.0  # One call of a collector that hangs must not stop all later scrapes.

@@ -1,11 +1,9 @@
 """Numbers shared by the processes of one server. Knows nothing of ASGI or models."""
 
 from . import histograms
-from .forks import in_forked_child, watch_forks
 from .identity import identify, mark_process_as_serving
 from .limits import OTHER, LabelLimiter, Limit, Values
 from .locks import FileLock
-from .periodic import every_second
 from .removals import Removal
 from .spec import DROPPED, LARGEST, Snapshot, Spec, Totals
 from .store import Store
@@ -25,10 +23,7 @@ __all__ = [
     "Table",
     "Totals",
     "Values",
-    "every_second",
     "histograms",
     "identify",
-    "in_forked_child",
     "mark_process_as_serving",
-    "watch_forks",
 ]

@@ -7,7 +7,7 @@ import traceback
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from .forks import in_forked_child
+from .._runtime import in_forked_child
 from .processes import is_main_process, parents_recorder_name, tell_children
 
 _Line = tuple[str, int]  # a file's name and a line number

@@ -5,6 +5,8 @@ import sys
 import threading
 from pathlib import Path
 
+from .._runtime import around_fork, in_forked_child
+
 SUPPORTED = sys.platform != "win32"
 
 # A forked child closes these descriptors, or it would keep a dead parent's locks.
@@ -29,11 +31,8 @@ def _close_in_child() -> None:
 if SUPPORTED:
     import fcntl
 
-    os.register_at_fork(
-        before=lambda: _guard.acquire(),
-        after_in_parent=lambda: _guard.release(),
-        after_in_child=_close_in_child,
-    )
+    around_fork(lambda: _guard.acquire(), lambda: _guard.release())
+    in_forked_child(_close_in_child)
 
 
 class FileLock:

@@ -5,12 +5,12 @@ owned before it puts anything else there, and whoever cleans up removes only the
 listed before it found no living owner among them.
 """
 
-import atexit
 import os
 import stat
 from contextlib import suppress
 from pathlib import Path
 
+from .._runtime import ExitStage, at_exit
 from . import files
 from .locks import SUPPORTED, is_locked, release_all
 from .processes import (
@@ -149,7 +149,6 @@ def _remove_if_stopped(path: Path) -> None:
             path.rmdir()
 
 
-@atexit.register
 def _remove_own_directory() -> None:
     """Clean up if this is the server's main process. If that fails, the next server will."""
     global _cleaned_up
@@ -160,3 +159,6 @@ def _remove_own_directory() -> None:
             with suppress(OSError):
                 (path / f"{this_server().owner}.owner").unlink()
             _remove_if_stopped(path)
+
+
+at_exit(ExitStage.REMOVE_FILES, _remove_own_directory)

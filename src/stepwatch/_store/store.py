@@ -11,13 +11,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from .._runtime import every_second, watch_forks
 from .directory import Directory
 from .files import Writer
-from .forks import watch_forks
 from .identity import Identity
 from .limits import Admissions, Values
 from .locks import SUPPORTED, FileLock
-from .periodic import every_second
 from .removals import Removal, Selector
 from .server import ServerDirectory, configured_directory
 from .spec import DROPPED, Snapshot, Spec, Totals, dropped

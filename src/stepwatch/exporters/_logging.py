@@ -1,6 +1,5 @@
 """What the latency log and the JSON log share: a line goes to a logger, or to a thread."""
 
-import atexit
 import logging
 
 from .._core.background import BackgroundWriter
@@ -9,6 +8,7 @@ from .._core.faults import Faults
 from .._core.metrics import RecorderMetrics
 from .._core.records import StepRecord
 from .._core.warnings import warn
+from .._runtime import ExitStage, at_exit
 from .._store import Store
 
 _MAX_QUEUED_BYTES = 8 * 2**20
@@ -36,7 +36,7 @@ class LogExporter(BuiltInExporter):
         if self._writer is None:  # It is in no recorder's list: a user's exporter calls it.
             faults = Faults(Store(None, warn))
             self._writer = BackgroundWriter(self._write, faults, _MAX_QUEUED_BYTES)
-            atexit.register(self.close)
+            at_exit(ExitStage.FLUSH_EXPORTERS, self.close)
         self._writer.put(line, len(line))
 
     def _write(self, lines: list[str]) -> None:

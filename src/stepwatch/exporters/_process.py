@@ -12,8 +12,9 @@ from secrets import token_hex
 from prometheus_client import GC_COLLECTOR, PROCESS_COLLECTOR, REGISTRY
 
 from .._core.metrics import RecorderMetrics
+from .._runtime import every_second, in_forked_child
 from .._scrape.family import Family
-from .._store import Spec, Totals, Values, every_second, in_forked_child
+from .._store import Spec, Totals, Values
 
 _GROUP = "process"
 _START_TIME = "process_start_time_seconds"

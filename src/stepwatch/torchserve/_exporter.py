@@ -1,6 +1,5 @@
 """`TorchServeExporter`: turns requests and steps into TorchServe's metrics."""
 
-import atexit
 import os
 import re
 import time
@@ -16,6 +15,7 @@ from .._core.exporters import BuiltInExporter
 from .._core.metrics import RecorderMetrics
 from .._core.records import RequestRecord, StepRecord, legacy_times
 from .._core.schema import DEFAULT_VERSION, Model, label_value
+from .._runtime import ExitStage, at_exit
 from .._scrape.family import Family
 from .._scrape.source import ScrapeSource
 from .._store import Totals, Values
@@ -305,8 +305,10 @@ def _step_metric(step: str) -> Declaration:
 _attached: "weakref.WeakSet[TorchServeExporter]" = weakref.WeakSet()
 
 
-@atexit.register
 def _flush_all() -> None:
     """A handler can log in a process whose recorder never started, and so is not closed."""
     for exporter in list(_attached):
         exporter._flush()
+
+
+at_exit(ExitStage.FLUSH_EXPORTERS, _flush_all)

@@ -9,7 +9,8 @@ from typing import Any
 
 from .._core.metrics import RecorderMetrics
 from .._core.warnings import warn
-from .._store import FileLock, watch_forks
+from .._runtime import Thread, start_thread, watch_forks
+from .._store import FileLock
 from ._catalog import GPU_UNITS
 from ._inputs import require
 from ._writers import MetricWriter
@@ -41,16 +42,13 @@ class SystemSampler:
         watch_forks(self._reset)
 
     def _reset(self) -> None:
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._stop = threading.Event()
 
     def start(self) -> None:
         """Start the thread, unless it runs."""
         if self._thread is None:
-            self._thread = threading.Thread(
-                target=self._run, args=(self._stop,), name="stepwatch-system", daemon=True
-            )
-            self._thread.start()
+            self._thread = start_thread("system", self._run, self._stop)
 
     def close(self) -> None:
         """Stop the thread. Another worker then takes over."""

@@ -1,10 +1,8 @@
 """The thread that owns a handler. It loads it, and then calls it with one batch at a time."""
 
 import asyncio
-import contextvars
 import inspect
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -17,6 +15,7 @@ from starlette.responses import Response
 
 from .. import batch, instrument_handler, timed_step
 from .._core.warnings import warn
+from .._runtime import Thread, start_thread
 from ._archive import import_handler
 from ._bodies import decode, encode, stream_chunks
 from ._context import Context
@@ -60,7 +59,7 @@ class Worker:
         self._exporter, self._options = exporter, options
         delay_seconds = options.max_batch_delay_ms / 1000
         self._queue = JobQueue(options.batch_size, delay_seconds)
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._call: _HandlerCall | None = None
         self._loaded: Future[None] = Future()  # Done once `initialize` has returned or raised.
 
@@ -74,9 +73,7 @@ class Worker:
             self._call = _HandlerCall(
                 "load", self._options.startup_timeout_seconds, time.monotonic()
             )
-            run = contextvars.Context().run  # The thread must not inherit a request.
-            self._thread = threading.Thread(None, run, "handler", [self._run], daemon=True)
-            self._thread.start()
+            self._thread = start_thread("handler", self._run)
 
     async def wait_until_loaded(self) -> None:
         """Raise if the handler fails to load, or takes too long to."""

@@ -15,7 +15,7 @@ from ..._core.exporters import Attachment, BuiltInExporter
 from ..._core.metrics import RecorderMetrics
 from ..._core.pickling import cannot_pickle
 from ..._core.records import BatchRecord, RequestRecord, StepRecord
-from ..._store import watch_forks
+from ..._runtime import collector, watch_forks
 from . import garbage
 from .metrics import Instruments
 from .settings import Settings, read_settings
@@ -121,7 +121,7 @@ class OpenTelemetryExporter(BuiltInExporter):
     def _get_instruments(self) -> Instruments:
         """Make the instruments at the first call. If that fails, it is not tried again."""
         if self._instruments is None:
-            garbage.watch_collections()
+            collector.watch()
             provider = self._meter_provider
             try:
                 if self._get_sdk:
@@ -146,7 +146,7 @@ class OpenTelemetryExporter(BuiltInExporter):
         self._add(Instruments.add_batch, record)
 
     def _add(self, add: Callable[[Instruments, Any], None], record: object) -> None:
-        if garbage.collecting_thread and garbage.in_collection():
+        if collector.collecting_thread and collector.in_collection():
             return garbage.defer(lambda: add(self._get_instruments(), record))
         add(self._instruments or self._get_instruments(), record)
         if garbage.deferred:

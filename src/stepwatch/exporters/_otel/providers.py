@@ -10,7 +10,7 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from ..._store import in_forked_child
+from ..._runtime import in_forked_child
 from .sdk import Sdk
 from .settings import Settings
 

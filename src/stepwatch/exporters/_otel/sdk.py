@@ -17,6 +17,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from ..._core.faults import Faults
+from ..._runtime import start_thread
 from .settings import Destination, Settings
 
 _EXEMPLAR_FILTERS: dict[str, Callable[[], sdk_metrics.ExemplarFilter]] = {
@@ -172,9 +173,7 @@ class _Sender:
     ) -> None:
         self.exporter, self._flush, self._seconds = exporter, flush, seconds
         self._asked: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
-        thread = threading.Thread(target=self._run, name="stepwatch-otlp", daemon=True)
-        thread.start()
-        undo.callback(thread.join)
+        undo.callback(start_thread("otlp", self._run).join)
         undo.callback(self._asked.put, None)
 
     def ask(self) -> threading.Event:

@@ -26,7 +26,8 @@ from ..._capture.request import Request
 from ..._capture.runs import StepOwner, StepRun
 from ..._core.labels import UNMATCHED_ROUTE
 from ..._core.records import RequestRecord
-from ..._store import OTHER, watch_forks
+from ..._runtime import collector, watch_forks
+from ..._store import OTHER
 from . import garbage
 from .context import ActiveSpan, has_ended
 
@@ -267,7 +268,7 @@ def _end_request(span: Span, record: RequestRecord, carrier: Carrier | None, at:
 
 
 def _end(span: Span, attributes: Mapping[str, Any], error_type: str | None, at: int | None) -> None:
-    if garbage.collecting_thread and garbage.in_collection():
+    if collector.collecting_thread and collector.in_collection():
         garbage.defer(_end, span, attributes, error_type, at)
         return
     span.set_attributes(attributes)  # The SDK charges more for each call than for each attribute.

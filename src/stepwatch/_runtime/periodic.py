@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .forks import add_weakly, in_forked_child
+from .threads import try_start_thread
 
 _jobs: set["weakref.WeakMethod[Callable[[], None]]"] = set()
 _thread_started = threading.Lock()  # Taken by whoever starts the thread, and then kept.
@@ -20,11 +21,8 @@ def every_second(method: Callable[[], None]) -> None:
     its own errors, because any that it raises are discarded.
     """
     add_weakly(_jobs, method)
-    if _thread_started.acquire(blocking=False):
-        try:
-            threading.Thread(target=_run, name="stepwatch-maintenance", daemon=True).start()
-        except RuntimeError:  # The process is exiting or out of threads. The next call tries again.
-            _thread_started.release()
+    if _thread_started.acquire(blocking=False) and not try_start_thread("maintenance", _run):
+        _thread_started.release()  # The next call tries again.
 
 
 def _run() -> None:

@@ -9,7 +9,7 @@ from support import run_script
 def test_jobs_run_despite_errors_end_with_their_object_and_stay_out_of_a_fork(tmp_path):
     source = """
         import os, threading, weakref
-        from stepwatch._store import every_second
+        from stepwatch._runtime import every_second
 
         class Job:
             def __init__(self):
@@ -38,7 +38,7 @@ def test_jobs_run_despite_errors_end_with_their_object_and_stay_out_of_a_fork(tm
 def test_an_object_may_die_together_with_its_class(tmp_path):
     source = """
         import gc
-        from stepwatch._store import every_second, watch_forks
+        from stepwatch._runtime import every_second, watch_forks
 
         class Job: ...
 

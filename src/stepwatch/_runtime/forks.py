@@ -28,6 +28,12 @@ def in_forked_child(function: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=function)
 
 
+def around_fork(before: Callable[[], object], after_in_parent: Callable[[], object]) -> None:
+    """Call two functions on the thread that forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=after_in_parent)
+
+
 def _call_methods() -> None:
     for reference in list(_methods):
         if method := reference():

@@ -31,7 +31,7 @@ KSERVE_STEPS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Metric:
+class MetricDefinition:
     """A metric's meaning, apart from any exporter.
 
     Attributes:
@@ -60,78 +60,78 @@ class Metric:
         return name + ("_total" if self.kind == "counter" else "")
 
 
-STEP_DURATION = Metric(
+STEP_DURATION = MetricDefinition(
     "stepwatch.step.duration", "histogram", "s", "Duration of each run of a step.", ("step",)
 )
-STEP_SHARED = Metric(
+STEP_SHARED = MetricDefinition(
     "stepwatch.step.shared",
     "counter",
     "s",
     "Time of requests in a step that its samples lack, as for the other requests of a batch.",
     ("step",),
 )
-STEP_EXCLUDED = Metric(
+STEP_EXCLUDED = MetricDefinition(
     "stepwatch.step.excluded",
     "counter",
     "s",
     "Time in a step's samples that belongs to other steps, to a wait or to no request.",
     ("step",),
 )
-STEP_ERRORS = Metric(
+STEP_ERRORS = MetricDefinition(
     "stepwatch.step.errors", "counter", "{error}", "Steps that raised.", ("step", "error_type")
 )
-REQUEST_DURATION = Metric(
+REQUEST_DURATION = MetricDefinition(
     "stepwatch.request.duration",
     "histogram",
     "s",
     "Time from a request's arrival to the last byte of its reply.",
     ("method", "route", "status", "outcome"),
 )
-REQUEST_BYTES = Metric(
+REQUEST_BYTES = MetricDefinition(
     "stepwatch.request.bytes",
     "counter",
     "By",
     "Bytes read from request bodies.",
     ("route",),
 )
-REPLY_BYTES = Metric(
+REPLY_BYTES = MetricDefinition(
     "stepwatch.reply.bytes", "counter", "By", "Bytes sent in reply bodies.", ("route",)
 )
-REQUEST_LOOP_LAG = Metric(
+REQUEST_LOOP_LAG = MetricDefinition(
     "stepwatch.request.loop_lag",
     "counter",
     "s",
     "Time of requests in which the event loop was held, by any code.",
 )
-BATCH_SIZE = Metric(
+BATCH_SIZE = MetricDefinition(
     "stepwatch.batch.size",
     "histogram",
     "{request}",
     "Requests in each batch.",
     buckets=tuple(2.0**power for power in range(11)),
 )
-REQUESTS_IN_FLIGHT = Metric(
+REQUESTS_IN_FLIGHT = MetricDefinition(
     "stepwatch.requests.in_flight",
     "gauge",
     "{request}",
     "Requests being served now.",
     per_model=False,
 )
-REQUESTS_WAITING = Metric(
+REQUESTS_WAITING = MetricDefinition(
     "stepwatch.requests.waiting",
     "gauge",
     "{request}",
     "Requests in a declared wait now.",
     per_model=False,
 )
-EVENT_LOOP_LAG = Metric(
+EVENT_LOOP_LAG = MetricDefinition(
     "stepwatch.event_loop.lag",
     "histogram",
     "s",
     "How late the event loop ran a timer.",
     per_model=False,
 )
-EVENT_LOOP_HELD = Metric(
+EVENT_LOOP_HELD = MetricDefinition(
     "stepwatch.event_loop.held",
     "counter",
     "s",
@@ -139,7 +139,7 @@ EVENT_LOOP_HELD = Metric(
     ("route", "step"),
     per_model=False,
 )
-GC_PAUSE = Metric(
+GC_PAUSE = MetricDefinition(
     "stepwatch.gc.pause",
     "histogram",
     "s",
@@ -147,7 +147,7 @@ GC_PAUSE = Metric(
     ("generation",),
     per_model=False,
 )
-THREAD_POOL_BUSY = Metric(
+THREAD_POOL_BUSY = MetricDefinition(
     "stepwatch.thread_pool.busy",
     "gauge",
     "{thread}",
@@ -155,7 +155,7 @@ THREAD_POOL_BUSY = Metric(
     ("pool",),
     per_model=False,
 )
-THREAD_POOL_WAITING = Metric(
+THREAD_POOL_WAITING = MetricDefinition(
     "stepwatch.thread_pool.waiting",
     "gauge",
     "{call}",
@@ -163,7 +163,7 @@ THREAD_POOL_WAITING = Metric(
     ("pool",),
     per_model=False,
 )
-CAUSE_TIME = Metric(
+CAUSE_TIME = MetricDefinition(
     "stepwatch.cause",
     "counter",
     "s",
@@ -172,38 +172,38 @@ CAUSE_TIME = Metric(
 )
 
 FIELD_METRICS = {
-    "queue": Metric(
+    "queue": MetricDefinition(
         "stepwatch.queue.duration", "histogram", "s", "A request's time in declared waits."
     ),
-    "first_chunk": Metric(
+    "first_chunk": MetricDefinition(
         "stepwatch.time_to_first_chunk",
         "histogram",
         "s",
         "Time from arrival to a stream's first chunk.",
     ),
-    "first_token": Metric(
+    "first_token": MetricDefinition(
         "stepwatch.time_to_first_token",
         "histogram",
         "s",
         "Time from arrival to the first token that the app reported.",
     ),
-    "time_per_token": Metric(
+    "time_per_token": MetricDefinition(
         "stepwatch.time_per_output_token",
         "histogram",
         "s",
         "A request's mean time between output tokens.",
     ),
-    "tokens": Metric(
+    "tokens": MetricDefinition(
         "stepwatch.output_tokens", "counter", "{token}", "Output tokens that the app reported."
     ),
-    "server_queue": Metric(
+    "server_queue": MetricDefinition(
         "stepwatch.server_queue",
         "histogram",
         "s",
         "A request's wait at this host, before the server called the app.",
         inference_only=False,
     ),
-    "proxy_queue": Metric(
+    "proxy_queue": MetricDefinition(
         "stepwatch.proxy_queue",
         "histogram",
         "s",
@@ -217,7 +217,9 @@ field_values = attrgetter(*FIELD_METRICS)
 NO_FIELD_VALUES = (None,) * len(FIELD_METRICS)
 
 
-def optional_samples(record: RequestRecord) -> Iterator[tuple[Metric, tuple[str, ...], float]]:
+def optional_samples(
+    record: RequestRecord,
+) -> Iterator[tuple[MetricDefinition, tuple[str, ...], float]]:
     """Yield the metric, its own labels' values and the value, for what only some requests have.
 
     There is nothing if `field_values` gives `NO_FIELD_VALUES` and the record has no causes.

@@ -92,7 +92,7 @@ class Labeler:
         self._store, self._faults = store, faults
         store.on_removal.append(self._forget)
 
-    def limits_of(self, metric: catalog.Metric) -> tuple[Limit, ...]:
+    def limits_of(self, metric: catalog.MetricDefinition) -> tuple[Limit, ...]:
         """Return the limits on one of the catalog's metrics: on each label, and then on series."""
         own = metric.labels
         on_values = tuple(_VALUE_LIMITS[label] for label in own if label in _VALUE_LIMITS)

@@ -10,7 +10,7 @@ from .labels import Labeler
 from .schema import DimensionSchema
 from .warnings import warn
 
-HistogramListener = Callable[[catalog.Metric, dict[str, str], float], None]
+HistogramListener = Callable[[catalog.MetricDefinition, dict[str, str], float], None]
 
 
 class RecorderMetrics:
@@ -33,7 +33,7 @@ class RecorderMetrics:
         # OpenTelemetry can read counters and gauges from the store, but must be told each sample.
         self.histogram_listeners: dict[object, HistogramListener] = {}
 
-    def observe(self, metric: catalog.Metric, labels: Values, value: float) -> None:
+    def observe(self, metric: catalog.MetricDefinition, labels: Values, value: float) -> None:
         """Add a sample to one of the process's histograms. `labels` are the metric's own."""
         host_labels = self.labeler.host_labels
         with self.store.lock:
@@ -43,18 +43,21 @@ class RecorderMetrics:
                 metric, {**host_labels, **dict(zip(metric.labels, labels, strict=True))}, value
             )
 
-    def add(self, metric: catalog.Metric, labels: Values, amount: float) -> None:
+    def add(self, metric: catalog.MetricDefinition, labels: Values, amount: float) -> None:
         """Add to one of the process's counters."""
         with self.store.lock:
             self.process_tables[metric][self.labeler.host_labels.key, *labels][0] += amount
 
-    def set(self, metric: catalog.Metric, labels: Values, value: float) -> None:
+    def set(self, metric: catalog.MetricDefinition, labels: Values, value: float) -> None:
         """Set one of the process's gauges."""
         with self.store.lock:
             self.process_tables[metric].set((self.labeler.host_labels.key, *labels), value)
 
     def table(
-        self, metric: catalog.Metric, buckets: tuple[float, ...] | None = None, group: str = ""
+        self,
+        metric: catalog.MetricDefinition,
+        buckets: tuple[float, ...] | None = None,
+        group: str = "",
     ) -> Table:
         """Return the table of one of the catalog's metrics, under this schema's labels.
 

@@ -75,7 +75,7 @@ class Listener:
         self._address = parse_address(address, "https" if files else "http")
         self._tls = _tls_context(*files) if files else None
         self._path = path
-        self._server: _Server | None = None
+        self._server: _SocketServer | None = None
         self._reset()
         watch_forks(self._reset)
 
@@ -113,7 +113,7 @@ class Listener:
         deadline = time.monotonic() + retry_seconds
         while self._server is None and (lock is None or lock.acquire()):
             try:
-                self._server = _Server(self._address, self._endpoint, self._path, self._tls)
+                self._server = _SocketServer(self._address, self._endpoint, self._path, self._tls)
             except OSError as error:
                 if lock:
                     lock.release()
@@ -135,7 +135,7 @@ class Listener:
             lock.release()
 
 
-class _Server(socketserver.TCPServer):
+class _SocketServer(socketserver.TCPServer):
     allow_reuse_address = True
     request_queue_size = MAX_SCRAPES
     timeout = _POLL_SECONDS
@@ -189,7 +189,7 @@ def _remove_if_stale(path: str) -> None:
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+    server: _SocketServer
     timeout = 10
 
     def do_GET(self) -> None:

@@ -14,7 +14,7 @@ from . import files
 from .drops import DropsFile
 from .locks import FileLock, is_at, is_locked
 from .merged import MergedFile
-from .removals import REMOVALS, Contents, Removal
+from .removals import REMOVALS, FileContents, Removal
 from .server_limits import ServerLimits
 from .spec import Snapshot, Totals, dropped
 from .totals import merge, total, without_live_gauges
@@ -198,7 +198,7 @@ class Directory:
 
     def _read_workers(
         self, listing: set[str], pages: bool
-    ) -> tuple[dict[str, Contents], dict[str, Contents], set[str]]:
+    ) -> tuple[dict[str, FileContents], dict[str, FileContents], set[str]]:
         """Return the live workers' numbers, the dead ones' (oldest first) and the bad files."""
         live, dead = {}, {}
         bad = {name for name in listing if not files.OUR_NAMES.fullmatch(name)}

@@ -24,7 +24,7 @@ from typing import Any
 
 from .limits import Limit, Values
 from .locks import FileLock
-from .removals import REMOVALS, Contents, Removal
+from .removals import REMOVALS, FileContents, Removal
 from .spec import Snapshot, Spec
 
 VERSION = 2
@@ -178,7 +178,7 @@ class Reader:
         weakref.finalize(self, os.close, self.fd).atexit = False
         self._index: _Index | None = None
 
-    def read(self, *, max_families: int | None = None, pages: bool = True) -> Contents:
+    def read(self, *, max_families: int | None = None, pages: bool = True) -> FileContents:
         """Return what the file holds. It is copied, not mapped, so truncation raises no SIGBUS."""
         try:
             # The header comes first: the file may grow, but what is before its end mark is whole.
@@ -197,7 +197,7 @@ class Reader:
             raise BadFileError from error
 
 
-def read(path: Path) -> Contents:
+def read(path: Path) -> FileContents:
     """Return what a file holds. Raises BadFileError unless it is whole and in our format."""
     return Reader(path).read()
 
@@ -253,7 +253,7 @@ class _Index:
         self._families[offset] = spec, 8 * spec.cells, series
 
 
-def _contents(data: bytes, index: _Index, pages: bool) -> Contents:
+def _contents(data: bytes, index: _Index, pages: bool) -> FileContents:
     doubles = array("d", data)
     # Looking at each number is slow, so only those with an unusual highest byte are checked.
     unusual = data[_HIGHEST_BYTE::8].translate(_NEGATIVE_OR_HUGE).find
@@ -272,7 +272,7 @@ def _contents(data: bytes, index: _Index, pages: bool) -> Contents:
         return {spec: cells_of(spec, series[spec]) for spec in wanted}
 
     removed = {removal: snapshot_of(series) for removal, series in index.removed.items()}
-    return Contents(snapshot_of(index.series), removed)
+    return FileContents(snapshot_of(index.series), removed)
 
 
 def _check_cells(spec: Spec, cells: Sequence[float]) -> None:

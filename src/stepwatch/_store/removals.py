@@ -50,7 +50,7 @@ class Removal:
         }
 
 
-class Contents(Snapshot):
+class FileContents(Snapshot):
     """What a file holds.
 
     Attributes:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from opentelemetry.metrics import MeterProvider, NoOpMeterProvider
 from opentelemetry.trace import NoOpTracerProvider, TracerProvider, get_tracer
 
-from ..._core.catalog import Metric
+from ..._core.catalog import MetricDefinition
 from ..._core.exporters import Attachment, BuiltInExporter
 from ..._core.metrics import RecorderMetrics
 from ..._core.pickling import cannot_pickle
@@ -109,7 +109,9 @@ class OpenTelemetryExporter(BuiltInExporter):
         self._recorders.append(metrics)
         metrics.histogram_listeners[self] = self._add_process_sample
 
-    def _add_process_sample(self, metric: Metric, labels: dict[str, str], value: float) -> None:
+    def _add_process_sample(
+        self, metric: MetricDefinition, labels: dict[str, str], value: float
+    ) -> None:
         if self._instruments:
             self._instruments.add_process_sample(metric, labels, value)
 

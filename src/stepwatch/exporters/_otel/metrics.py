@@ -28,7 +28,7 @@ class Instruments:
         self.provider, self.recorders = provider, recorders
         meter = (provider or get_meter_provider()).get_meter("stepwatch")
 
-        def recording_method(metric: catalog.Metric) -> Callable[..., None]:
+        def recording_method(metric: catalog.MetricDefinition) -> Callable[..., None]:
             if metric.kind == "counter":
                 return meter.create_counter(metric.name, metric.unit, metric.help).add
             bounds = metric.buckets or catalog.DEFAULT_BUCKETS
@@ -89,7 +89,7 @@ class Instruments:
                 self._methods[metric](value, labels | own_labels, context)
 
     def add_process_sample(
-        self, metric: catalog.Metric, labels: dict[str, str], value: float
+        self, metric: catalog.MetricDefinition, labels: dict[str, str], value: float
     ) -> None:
         self._methods[metric](value, labels)
 
@@ -124,7 +124,9 @@ def _exemplar_context(record: RequestRecord | StepRecord | BatchRecord) -> Conte
 
 
 def _read_store(
-    provider: MeterProvider | None, metric: catalog.Metric | None, options: CallbackOptions
+    provider: MeterProvider | None,
+    metric: catalog.MetricDefinition | None,
+    options: CallbackOptions,
 ) -> Iterable[Observation]:
     """Return this process's values of a metric, or of the dropped counter for None.
 

@@ -28,15 +28,16 @@ def timed_generator(function: Callable[..., Any], step: Step) -> Callable[..., A
                 paused = run.pause()
                 try:
                     advance, value = inner.send, (yield item)
+                    run = run if run.resume(paused) else UNTIMED
                 except BaseException as thrown:  # GeneratorExit too: that is how `close` works.
                     advance, value = inner.throw, thrown
-                run = run if run.resume(paused) else UNTIMED
+                    run = run if run.resume(paused, thrown) else UNTIMED
         except BaseException as error:
             try:
                 inner.close()  # Still open if `sync` raised.
             finally:
-                _end(run, error, was_thrown_in=error is value)
-                value = None
+                run.fail(error)
+                value = None  # It may be the exception, whose traceback holds this frame.
             raise
         run.end()
         return item
@@ -48,7 +49,7 @@ def timed_async_generator(function: Callable[..., Any], step: Step) -> Callable[
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         inner = function(*args, **kwargs)
         run = begin(step, args)
-        advance, last_thrown = first_advance(inner), None
+        advance = first_advance(inner)
         try:
             while True:
                 try:
@@ -62,15 +63,16 @@ def timed_async_generator(function: Callable[..., Any], step: Step) -> Callable[
                 paused = run.pause()
                 try:
                     advance = inner.asend((yield item))
+                    run = run if run.resume(paused) else UNTIMED
                 except BaseException as thrown:
-                    advance, last_thrown = inner.athrow(thrown), thrown
-                run = run if run.resume(paused) else UNTIMED
+                    advance = inner.athrow(thrown)
+                    run = run if run.resume(paused, thrown) else UNTIMED
         except BaseException as error:
             try:
                 await inner.aclose()
             finally:
-                _end(run, error, was_thrown_in=error is last_thrown)
-                del advance, last_thrown
+                run.fail(error)
+                del advance  # It may hold the exception, whose traceback holds this frame.
             raise
         run.end()
 
@@ -78,7 +80,7 @@ def timed_async_generator(function: Callable[..., Any], step: Step) -> Callable[
 
 
 def _end(run: StepRun, error: BaseException, *, was_thrown_in: bool) -> None:
-    """What only passes through a generator, as through a `yield` dependency, is not its error."""
+    """The wrappers in pickles of version 0.2.0 call this. Today's leave it to `StepRun.fail`."""
     if was_thrown_in:
         run.end()
     else:

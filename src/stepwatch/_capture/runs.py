@@ -114,13 +114,14 @@ class StepRun:
         paused_seconds: The time that a generator's consumer took, which is not the step's own.
         batch_owner: The batch that it ran in, on the copies that the batch's requests get.
         shared: Whether the run is counted elsewhere, as in `StepRecord`.
+        thrown_in: The exception with which its generator was last resumed. `resume` sets it.
         span: What the tracing observer keeps about it.
     """
 
     __slots__ = (
         *("step", "name", "owner", "parents", "arguments", "token", "order"),
         *("started_at", "ended_at", "paused_seconds", "error_type", "batch_owner", "shared"),
-        *("span", "__weakref__"),
+        *("span", "thrown_in", "__weakref__"),
     )
 
     step: Step
@@ -136,6 +137,7 @@ class StepRun:
     error_type: str | None
     batch_owner: StepOwner | None
     shared: bool
+    thrown_in: BaseException | None
     span: Any
 
     @property
@@ -154,8 +156,9 @@ class StepRun:
         except ValueError:  # This is another context: a generator's next item, or a collection.
             if get_current() is self:
                 set_current(self.outer())
-        # The token holds the outer run. A task that starts its own successor would keep them all.
-        self.token = None
+        # The token refers to the outer run. If each task starts the next from inside a step, tokens
+        # that were kept would chain all those runs together, and none would ever be freed.
+        self.token = self.thrown_in = None
         if pipeline.observers.step_ended:
             pipeline.call_each(pipeline.observers.step_ended, self)
         try:
@@ -164,8 +167,11 @@ class StepRun:
             pipeline.internal_error(error)
 
     def fail(self, error: BaseException, at: float | None = None) -> None:
-        """End the run because of an exception. `error_type` says whether that is an error."""
-        if name := error_type(error):
+        """End the run because of an exception. `error_type` says whether that is an error.
+
+        One that its generator's consumer threw in is only passing through, and is not the step's.
+        """
+        if error is not getattr(self, "thrown_in", None) and (name := error_type(error)):
             self.error_type = self.owner.pipeline.labeler.error_types[name]
         self.end(at)
 
@@ -180,7 +186,7 @@ class StepRun:
         paused_runs[self] = now, innermost
         return paused_runs
 
-    def resume(self, paused_runs: PausedRuns) -> bool:
+    def resume(self, paused_runs: PausedRuns, thrown_in: BaseException | None = None) -> bool:
         """Go on, in any context. Returns False if the run has ended with its request meanwhile."""
         if (pause := paused_runs.pop(self, None)) is None:
             return False
@@ -190,6 +196,7 @@ class StepRun:
         seconds = pipeline.clock() - paused_at
         for run in self.with_open_blocks(innermost):
             run.paused_seconds += seconds
+            run.thrown_in = thrown_in
         return True
 
     def with_open_blocks(self, innermost: object) -> "list[StepRun]":

@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar, overload
 
 from .._core.schema import checked_model, label_value, named_model
 from .context import get_current, set_current
+from .dependencies import GENERATOR_FLAGS, pause_at_a_dependencys_yield
 from .generators import timed_async_generator, timed_generator
 from .methods import decorate_function
 from .pytorch import COMPILER, is_compiling, synchronize
@@ -242,7 +243,9 @@ class step(_SkippedByTheCompiler):
         self._open_runs: list[StepRun] = []
 
     def __enter__(self) -> None:
-        self._open_runs.append(begin(self._step, BLOCK_ARGUMENTS))
+        self._open_runs.append(run := begin(self._step, BLOCK_ARGUMENTS))
+        if sys._getframe(1).f_code.co_flags & GENERATOR_FLAGS:
+            pause_at_a_dependencys_yield(run, sys._getframe(1))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
@@ -255,6 +258,8 @@ class step(_SkippedByTheCompiler):
 
     async def __aenter__(self) -> None:
         self.__enter__()
+        if sys._getframe(1).f_code.co_flags & GENERATOR_FLAGS:
+            pause_at_a_dependencys_yield(self._open_runs[-1], sys._getframe(1))
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 MAX_BYTES = 64 * 2**20
 MAX_PUNCTUATION = 2**20
-"""The quotes and brackets before the field, which take longer to get past than other bytes."""
+"""The most quotes and brackets before the field. They cost more to scan than other bytes do."""
 
 _MAX_CANDIDATES = 1000
 _SLICE_BYTES = 2**16

@@ -32,6 +32,8 @@ _BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response
 # a tracer, and keeps the value that it has.
 _OUR_HEADER = b"x-request-id"
 _MAX_SPAN_PATH = 2048
+_SLOW_SEND_SECONDS = 0.001
+_WRITE_BUFFER_BYTES = 2**16  # With more than this to write, asyncio waits for the client.
 _NOT_PRINTABLE = re.compile(rb"[^!-~]+")
 
 
@@ -61,7 +63,7 @@ class HttpExchange:
         self._reply_start: Message | None = None
         self._disconnected = False
         self._is_delivered = False  # The client has the whole reply, and is free to leave.
-        # Of a reply in several chunks, the bytes still to come. For a stream, infinity.
+        # For a reply in several messages: how many bytes are still to come, or `inf` for a stream.
         self._unsent_bytes: float | None = None
         self._body: ModelFinder | None = None
 
@@ -170,19 +172,19 @@ class HttpExchange:
             raise
         if is_last:
             now = clock()
-            if now - before_sending > 0.001 and self._was_written_at_once(message):
+            if now - before_sending > _SLOW_SEND_SECONDS and self._was_written_at_once(message):
                 now = before_sending
             self._finish(CANCELLED if disconnected else None, now)
 
     def _was_written_at_once(self, message: Message) -> bool:
-        """Tell whether the time that the last `send` took came after the client had the reply.
+        """Tell whether the client already had the reply while the last `send` was still running.
 
         On HTTP/1, hypercorn writes at once and then waits for a closing connection to close. That
         takes several turns of the event loop, which is long if the loop is being held.
         """
         is_hypercorn = str(getattr(self._send, "__module__", "")).startswith("hypercorn.")
         is_http_1 = str(self._scope.get("http_version")).startswith("1")
-        return is_hypercorn and is_http_1 and len(message.get("body", b"")) <= 2**16
+        return is_hypercorn and is_http_1 and len(message.get("body", b"")) <= _WRITE_BUFFER_BYTES
 
     def _with_our_headers(self, message: Message) -> Message:
         """Return a copy with our headers, because the app may send the same objects again."""
@@ -196,9 +198,7 @@ class HttpExchange:
             headers.append(self._id_header)
         if self._options.server_timing and self.request.pending_steps:
             headers.append((b"server-timing", server_timing(self.request)))
-        message = dict(message)
-        message["headers"] = headers
-        return message
+        return {**message, "headers": headers}
 
     def _add_chunk(self, reply_start: Message, chunk: bytes) -> None:
         """Follow a reply in several messages. It is a stream unless its length was announced."""
@@ -237,8 +237,9 @@ class HttpExchange:
             return
         status = request.status
         if not (isinstance(status, int) and 100 <= status < 1000):
-            status = ending or FAILED
-        request.status = status = int(status)  # It may be an `HTTPStatus`.
+            request.status = status = ending or FAILED
+        elif type(status) is not int:  # It is an `HTTPStatus`.
+            request.status = status = int(status)
         try:
             route, history = self._path.route_and_history(self._scope, status)
         except Exception as error:
@@ -304,8 +305,9 @@ def _percent_encoded(match: re.Match[bytes]) -> bytes:
 
 def _header(name: bytes, headers: list[Any]) -> bytes | None:
     """Return the first value of a header, whose name must be given in lower case."""
+    length = len(name)  # Comparing lengths first saves making most names' lower-case copies.
     for each, value in headers:
-        if each.lower() == name:
+        if len(each) == length and each.lower() == name:
             return value  # type: ignore[no-any-return]
     return None
 

@@ -26,7 +26,10 @@ _may_be_known = re.compile(r"/(?:v1/|v2/|predictions/|explanations/|models/|invo
 
 
 def match(patterns: Iterable[re.Pattern[str]], path: str) -> tuple[bool, Model | None, str]:
-    """Return whether this is an inference route, its model, and where else a model may be."""
+    """Return whether a path is on an inference route, and the model that it names.
+
+    The third value is where else the client may name a model: "body", "query" or "".
+    """
     if len(path) <= MAX_PATH_LENGTH and (patterns is not KNOWN_ROUTES or _may_be_known(path)):
         for pattern in patterns:
             if found := pattern.search(path):

@@ -31,6 +31,7 @@ _is_docs_or_metrics = re.compile(
 _is_model_status = re.compile(r"/v1/models/[^/:]+/?$").search  # KServe's readiness check
 
 _RouteAndHistory = tuple[str, RouteHistory | None]
+_NOT_ROUTED = None, 0, (UNMATCHED_ROUTE, None)
 
 
 class PathInfo:
@@ -64,11 +65,8 @@ class PathInfo:
             if method in ("GET", "HEAD") and len(path) <= models.MAX_PATH_LENGTH:
                 self.excluded = bool(is_health_check(path) or _is_docs_or_metrics(path))
         self._paths = paths
-        self._last_route: tuple[object, int | None, _RouteAndHistory] = (
-            None,
-            0,
-            (UNMATCHED_ROUTE, None),
-        )
+        # The endpoint and the status of its latest request, and the route that was found for them.
+        self._last_route: tuple[object, int | None, _RouteAndHistory] = _NOT_ROUTED
         self._own_history: RouteHistory | None = None
 
     def route(self, scope: Scope, status: int | None) -> str:

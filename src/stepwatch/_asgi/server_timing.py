@@ -8,7 +8,7 @@ from .._capture.request import Request
 
 _MAX_METRICS = 32
 _MAX_NAME_LENGTH = 64
-_MAX_DESCRIPTION = 180  # Twenty characters of three bytes each.
+_MAX_DESCRIPTION = 180  # Percent-encoded, this is twenty characters of three bytes each.
 
 
 def server_timing(request: Request) -> bytes:

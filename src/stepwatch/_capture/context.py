@@ -22,7 +22,8 @@ def _get_unless_inherited() -> Any:
         return value
     inherited = vars(_this_thread).setdefault("inherited", own_context.get(current))
     if value is inherited is not None:
-        # Python cannot say which context is running, but a change shows only in that one.
+        # Python cannot say which context is running. So set a variable, and see whether the
+        # thread's own context has got the value.
         _probe.set(mark := object())
         if own_context.get(_probe) is mark:
             current.set(None)

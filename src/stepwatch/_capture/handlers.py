@@ -26,7 +26,7 @@ from .steps import make_step, timed
 
 _H = TypeVar("_H")
 _Marks = dict[str, Model | None]  # The names of an object's timed methods, and their models.
-MARKS = "_stepwatch_steps"
+_MARKS = "_stepwatch_steps"
 
 _USUAL_STEPS = (
     *("preprocess", "decode_request", "predict", "inference"),
@@ -96,7 +96,7 @@ def _retimed(function: Any, step: Step) -> Callable[..., Any]:
         return function  # type: ignore[no-any-return]
     if function.__wrapped__ is original and not inspect.ismethod(function):
         return timed(original, replace(earlier, model=step.model))
-    return timed(function, Step(earlier.name, step.model))  # Another decorator lies between.
+    return timed(function, Step(earlier.name, step.model))  # Another decorator wraps the timed one.
 
 
 def _member(owner: type, name: str) -> Any:
@@ -173,7 +173,7 @@ def _timed_attribute(function: Any, step: Step) -> Any:
 
 def _patch_object(handler: Any, planned: dict[str, Step]) -> None:
     own, owner = vars(handler), type(handler)
-    marks: _Marks = dict(own.get(MARKS, {}))
+    marks: _Marks = dict(own.get(_MARKS, {}))
     for name, step in planned.items():
         if inspect.isdatadescriptor(inspect.getattr_static(owner, name, None)):
             raise TypeError(f"{name} of {handler!r} is a property. Time what it returns instead.")
@@ -188,7 +188,7 @@ def _patch_object(handler: Any, planned: dict[str, Step]) -> None:
 def _mark(handler: Any, marks: _Marks) -> None:
     for name in (*marks, "__reduce_ex__"):
         _install_descriptor(type(handler), name)
-    vars(handler)[MARKS] = marks
+    vars(handler)[_MARKS] = marks
 
 
 def _install_descriptor(owner: type, name: str) -> None:
@@ -220,9 +220,10 @@ class _IfMarked(wrapt.CallableObjectProxy):  # type: ignore[misc,type-arg,unused
             # Not a bound method, which the compiled code would fetch by calling this again.
             return functools.partial(self.__wrapped__, instance)
         patched_class, name, method = self._self_origin
-        marks = vars(instance).get(MARKS, {}) if type(instance) is patched_class else {}
+        marks = vars(instance).get(_MARKS, {}) if type(instance) is patched_class else {}
         if method is None:
-            if name in marks and self.__wrapped__ is None:  # It may forward to another model later.
+            if name in marks and self.__wrapped__ is None:
+                # `__getattr__` supplies it, and may forward to another model each time.
                 method = instance.__getattr__(name)
             else:
                 method = getattr(

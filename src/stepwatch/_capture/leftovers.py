@@ -28,7 +28,7 @@ class UnlistedTotals:
 
 
 def end_abandoned_generators(paused_runs: PausedRuns) -> None:
-    """Starlette leaves a broken stream's generator for the garbage collector to close, some day."""
+    """End paused runs now. Starlette leaves a broken stream's generator to the collector."""
     for run, (_, innermost) in reversed(list(paused_runs.items())):
         if run.resume(paused_runs):
             for each in run.with_open_blocks(innermost):

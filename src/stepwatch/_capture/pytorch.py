@@ -1,4 +1,4 @@
-"""Asks PyTorch whether it is recording a graph. It is never imported: an app that uses it has."""
+"""Asks PyTorch whether it is recording a graph. It uses torch only if the app has imported it."""
 
 from collections.abc import Callable
 from sys import modules

@@ -41,9 +41,9 @@ class Request(RequestFacts):
     """One request. Making it starts it, `finish` records it, and `close` ends its context.
 
     Its steps wait in `pending_steps` until it finishes, because its labels may change until then.
-    They end on any thread and are appended without a lock. Whoever removes some holds the store's
-    lock, so each is recorded once: with the request, or alone if it comes too late or does not fit,
-    or if the request stays open for long.
+    They end on any thread and are appended without a lock. Code that removes steps from the list
+    holds the store's lock, so each step is recorded once. Usually that is with the request. A step
+    is recorded alone if it ends after the request, if the list is full, or if the request is long.
     """
 
     __slots__ = (
@@ -148,7 +148,7 @@ class Request(RequestFacts):
                 pipeline.call_each(pipeline.on_step, run.record(self.labels_of(run)))
 
     def export_steps_so_far(self) -> None:
-        """Export the steps that have ended. Its record marks them `shared`, so they count once."""
+        """Export the steps that have ended. The request's record will list them as `shared`."""
         pipeline = self.pipeline
         with pipeline.store.lock:
             runs = [run for run in self.pending_steps[: self.max_pending_steps] if not run.shared]
@@ -283,7 +283,7 @@ class Request(RequestFacts):
         steps, is_call_tree, last_end = [], True, self.started_at
         totals: dict[str, float] = {}
         ends_by_depth: dict[int, float] = {}
-        in_children = []
+        in_children = []  # Each child's duration, to be taken off its parent's.
         for run in runs:
             if run.step.model or run.batch_owner or run.shared:
                 step = run.record(self.labels_of(run))
@@ -301,7 +301,7 @@ class Request(RequestFacts):
                 ends_by_depth[depth] = run.ended_at
                 in_children.append((labels, run.parents[-1], -step.duration))
             elif run.started_at < last_end:
-                is_call_tree = False
+                is_call_tree = False  # An earlier top-level step was still running.
             if run.ended_at > last_end:
                 last_end = run.ended_at
 

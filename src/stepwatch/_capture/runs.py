@@ -153,7 +153,7 @@ class StepRun:
         self.arguments = None
         try:
             reset_current(self.token)
-        except ValueError:  # This is another context: a generator's next item, or a collection.
+        except ValueError:  # A generator was resumed, or garbage-collected, in another context.
             if get_current() is self:
                 set_current(self.outer())
         # The token refers to the outer run. If each task starts the next from inside a step, tokens

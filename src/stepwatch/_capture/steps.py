@@ -1,7 +1,8 @@
 """`timed_step` and `step`: timing a function or a block.
 
-cloudpickle copies wrappers with all that they name. So they must not name the ContextVar, and
-stored pickles need `_awaited`, `_itself` and the functions of `pytorch.py` under those names.
+cloudpickle copies a wrapper's code, with the globals that it uses. So a wrapper must not use the
+ContextVar, which cannot be pickled. And stored pickles need `_awaited`, `_itself` and the
+functions of `pytorch.py` under those names.
 """
 
 import functools
@@ -139,8 +140,8 @@ def _with_the_globals_of(function: Any, wrapper: Any) -> Callable[..., Any]:
 
 def _timed_function(_function: Callable[..., Any], _step: Step) -> Callable[..., Any]:
     # This wrapper gets the globals of the function, so it must use no global or built-in name.
-    # TorchScript takes its variables for the function's too, so they have underscores.
-    _sync, _synchronize, _begin, _go_on = _step.sync, synchronize, begin, _awaited
+    # TorchScript would let its variables hide the function's own names, so they have underscores.
+    _sync, _synchronize, _begin, _time_rest = _step.sync, synchronize, begin, _awaited
     _sys, _compiler, _is_compiling = sys, COMPILER, is_compiling
     _type, _coroutine, _any_error = type, CoroutineType, BaseException
 
@@ -152,7 +153,7 @@ def _timed_function(_function: Callable[..., Any], _step: Step) -> Callable[...,
             # `**kwargs` copies even an empty dict, so it is passed only if it holds something.
             result = _function(*args, **kwargs) if kwargs else _function(*args)
             if _type(result) is _coroutine:
-                return _go_on(result, run, _sync)
+                return _time_rest(result, run, _sync)
             if _sync is not None:
                 _synchronize(_sync)
         except _any_error as error:
@@ -204,7 +205,7 @@ def _awaited(
 
 
 class _SkippedByTheCompiler:
-    """Gives `torch.compile` a `nullcontext`: at a graph break in any other block, it gives up.
+    """Gives `torch.compile` a `nullcontext`: it cannot go on after a graph break in our block.
 
     It is a base class so that `inspect.signature` still shows the arguments of `__init__`.
     """
@@ -244,7 +245,7 @@ class step(_SkippedByTheCompiler):
 
     def __enter__(self) -> None:
         self._open_runs.append(run := begin(self._step, BLOCK_ARGUMENTS))
-        if sys._getframe(1).f_code.co_flags & GENERATOR_FLAGS:
+        if "fastapi" in modules and sys._getframe(1).f_code.co_flags & GENERATOR_FLAGS:
             pause_at_a_dependencys_yield(run, sys._getframe(1))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -258,7 +259,7 @@ class step(_SkippedByTheCompiler):
 
     async def __aenter__(self) -> None:
         self.__enter__()
-        if sys._getframe(1).f_code.co_flags & GENERATOR_FLAGS:
+        if "fastapi" in modules and sys._getframe(1).f_code.co_flags & GENERATOR_FLAGS:
             pause_at_a_dependencys_yield(self._open_runs[-1], sys._getframe(1))
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -283,7 +284,8 @@ class step(_SkippedByTheCompiler):
         if error is None:
             run.end()
             return
-        # A generator that its request abandoned has only waited for the garbage collector since.
+        # If a request abandons a generator, the garbage collector closes it at some later time. The
+        # block is then taken to have ended with the request.
         finished_at = run.owner.finished_at if isinstance(run.owner, Request) else None
         abandoned = isinstance(error, GeneratorExit) and finished_at is not None
         started_in_time = abandoned and run.started_at + run.paused_seconds <= (finished_at or 0.0)

@@ -27,7 +27,7 @@ class Stream:
         return None if self._first_chunk_at is None else self._first_chunk_at - request_started_at
 
     def time_to_first_token(self, request_started_at: float) -> float | None:
-        """Return None if one report gave a total of several tokens, which came earlier."""
+        """Return None if the only report was a total, which says nothing of the first token."""
         if self.tokens == 1 or self.tokens > self._first_report_tokens:
             return self._first_report_at - request_started_at
         return None

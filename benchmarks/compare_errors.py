@@ -13,11 +13,12 @@ import sys
 from collections import Counter
 
 from stepwatch import Recorder, enqueue, step
-from stepwatch._report.compare.limits import check_comparisons, parse_limit
+from stepwatch._report.compare.limits import check_comparisons
 from stepwatch._report.compare.pairing import pair
-from stepwatch._report.read.reader import Reader
+from stepwatch._report.compare.verdict import find_change_verdict
+from stepwatch._report.model.limit import parse_limit
+from stepwatch._report.read.reader import LineReader
 from stepwatch._report.read.scrape import ACCEPT
-from stepwatch._report.wording.compare import verdict
 from stepwatch._scrape.formats import choose_format
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.testing import FakeClock
@@ -124,12 +125,12 @@ def as_scrape(requests):
 
 
 def runs(shape, write, factor, count):
-    """Return the summaries of so many runs."""
+    """Return the traffic of so many runs."""
     chance, found = random.Random(factor), []
     for _ in range(count):
-        reader = Reader(keep_history=True)
+        reader = LineReader()
         reader.read("run", write(SHAPES[shape](chance, factor)))
-        found.append(reader.summaries())
+        found.append(reader.traffic())
     return found
 
 
@@ -137,7 +138,7 @@ def compared(before, after, partners):
     """Yield the comparisons of each earlier run with so many of the later ones."""
     for index, run in enumerate(before):
         for offset in range(1, partners + 1):
-            yield pair(run, after[(index + offset) % len(after)])[0]
+            yield pair(run, after[(index + offset) % len(after)]).comparisons
 
 
 def fails(comparisons, *limits):
@@ -152,7 +153,7 @@ def false_alarms(usual, partners=10):
         if fails(comparisons, *(f"{each}>+0%" for each in STATISTICS)):
             found["+0%"] += 1
             found["+5%"] += fails(comparisons, *(f"{each}>+5%" for each in STATISTICS))
-        found["verdict"] += verdict(comparisons[0]).result != "no_clear_change"
+        found["verdict"] += find_change_verdict(comparisons[0]).result != "no_clear_change"
     return {name: found[name] / (len(usual) * partners) for name in ("+5%", "+0%", "verdict")}
 
 

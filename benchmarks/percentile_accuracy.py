@@ -4,22 +4,19 @@ Two workers serve requests of known durations, on a fake clock. Each shape of di
 at many scales, as a model of its own. The exact percentile is the duration of the nearest rank.
 """
 
-import io
-import json
 import multiprocessing
 import random
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout
 from math import ceil
-from unittest.mock import patch
 
 from measure import verdict
 from servers import free_port, prometheus
 from stepwatch import configure, request
-from stepwatch._cli import main as stepwatch_command
 from stepwatch._monitoring.queries import shipped
+from stepwatch._report.read.reader import LineReader
+from stepwatch._report.read.sources import url_lines
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.testing import FakeClock
 
@@ -44,16 +41,13 @@ def work(clock, durations, worker):
 
 
 def from_report(url):
-    """The report shows p50, p95 and p99. Here the same code is asked for these three instead."""
-    with (
-        patch("stepwatch._report.read.scrape_traffic.QUANTILES", QUANTILES),
-        redirect_stdout(io.StringIO()) as output,
-    ):
-        assert stepwatch_command(["report", url, "--json"]) == 0
+    """The report shows p50, p95 and p99. Here its reader is asked for these three instead."""
+    reader = LineReader()
+    reader.read(url, url_lines(url, token=None, timeout=10))
     return {
-        (model["model_name"], quantile): model["total"][f"{column}_seconds"]
-        for model in json.loads(output.getvalue())["models"]
-        for quantile, column in zip(QUANTILES, ("p50", "p95", "p99"), strict=True)
+        (traffic.model[0], quantile): traffic.total.quantile(quantile)
+        for traffic in reader.traffic()
+        for quantile in QUANTILES
     }
 
 

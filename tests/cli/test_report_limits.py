@@ -36,7 +36,7 @@ def test_a_log_of_80_models_with_50_steps_keeps_every_name(report, save):
     *_, last = report.json(save("".join(lines) + lines[-1] * 97 + slow * 2))["models"]
     assert sum(part["kind"] == "step" for part in last["parts"]) == 50
     (predict,) = (part for part in last["parts"] if part["name"] == "predict")
-    assert (predict["p50_seconds"], predict["estimated"]) == (approx(0.009), True)
+    assert (predict["p50_seconds"], predict["estimated"]) == (approx(0.009), False)
     assert (predict["share"], last["tail"]["cause"]) == (approx(9 / 21), "s7")
 
 

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from stepwatch import configure, step
-from stepwatch._report.read.reader import Reader
-from stepwatch._report.read.scrape_traffic import summarize_scrape
+from stepwatch._report.read.reader import LineReader
+from stepwatch._report.read.scrape_traffic import scrape_traffic
 from stepwatch.exporters import PrometheusExporter
 from support import free_port
 
@@ -92,7 +92,9 @@ def test_a_window_has_only_its_own_durations(served):
     scrapes = []
     for seconds in (0.24, 0.11):
         served.run([seconds] * 10)
-        (reader := Reader()).read("url", served.text().split("\n"))
+        (reader := LineReader()).read("url", served.text().split("\n"))
         scrapes.append(reader.scrape)
-    [summary] = summarize_scrape(scrapes[1].minus(scrapes[0]))
-    assert summary.total.quantiles == pytest.approx([0.11] * 3, rel=0.011)
+    [traffic] = scrape_traffic(scrapes[1].minus(scrapes[0]))
+    assert [traffic.total.quantile(each) for each in (0.5, 0.95, 0.99)] == pytest.approx(
+        [0.11] * 3, rel=0.011
+    )

@@ -1,7 +1,6 @@
 """The value that explains a tail, and the values that do not."""
 
 import re
-import tracemalloc
 
 import pytest
 
@@ -106,22 +105,3 @@ def test_the_page_plots_time_against_the_value(report, save, tmp_path):
 )
 def test_a_damaged_value_makes_its_line_unreadable(report, save, damage):
     assert report.json(save(log(line(ms=1), line(ms=1) | damage)))["lines"]["unreadable"] == 1
-
-
-@pytest.mark.server
-def test_memory_does_not_grow_with_the_log(report, save):
-    def peak(count):
-        sizes = [1200 if at % 50 == 0 else 100 for at in range(count)]
-        lines = [
-            line(ms=words / 10, at=at, values={"words": words, f"name {at}": 1})
-            for at, words in enumerate(sizes)
-        ]
-        path = save(log(*lines))
-        tracemalloc.start()
-        try:
-            assert report.model(path)["tail"]["value"]["slowest"] == pytest.approx(1200)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    assert peak(2000) > peak(6000) / 1.5

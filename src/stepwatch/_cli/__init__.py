@@ -1,48 +1,21 @@
 """The `stepwatch` command. Nothing else in the package imports it."""
 
-import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
-from importlib.metadata import version
+from argparse import Namespace
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from .._report.errors import CommandError
 from .._report.formatting import printable
-from .._report.read.selection import parse_moment
+from .arguments import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    parser = _parser()
-    options, others = parser.parse_known_args(argv)
-    if options.command == "compare" and not options.after and others and others[0][:1] != "-":
-        options.after = others.pop(0)  # argparse gives up on AFTER if an option comes before it.
-    if others and options.command != "run":
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
-    status = 0
+    options, others = parse(argv)
     try:
-        if options.command == "run":
-            if not (find_spec("rich") and find_spec("uvicorn")):
-                raise CommandError(
-                    'run needs the cli extra. In a clone of Stepwatch, run: pip install ".[cli]"'
-                )
-            from .run import run
-
-            run(options, others)
-        elif options.command in ("dashboard", "rules"):
-            from .. import _monitoring
-
-            print(getattr(_monitoring, options.command)(native=options.native).rstrip("\n"))
-        elif find_spec("rich"):
-            from .compare import compare
-            from .report import report
-
-            status = (report if options.command == "report" else compare)(options)
-        else:
-            raise CommandError(
-                'the report needs the cli extra. In a clone of Stepwatch, run: pip install ".[cli]"'
-            )
+        status = _run_command(options, others)
         sys.stdout.flush()
     except CommandError as error:
         print(f"stepwatch: {printable(str(error))}", file=sys.stderr)
@@ -60,140 +33,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="stepwatch", description="Find the step that is slow.")
-    parser.add_argument("--version", action="version", version=f"stepwatch {version('stepwatch')}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    _add_run(commands.add_parser)
-    report = commands.add_parser(
-        "report",
-        help="say why each model is slow, from metrics or logs",
-        description="Say why each model is slow, and in which step, from Stepwatch's, KServe's or "
-        "TorchServe's metrics or logs.",
-    )
-    _add_compare(commands.add_parser)
-    printed = {"dashboard": "a Grafana dashboard", "rules": "Prometheus recording and alert rules"}
-    for name, what in printed.items():
-        commands.add_parser(name, help=f"print {what}").add_argument(
-            "--native",
-            action="store_true",
-            help="query native histograms, as PrometheusExporter(native_histograms=True) serves",
+def _run_command(options: Namespace, uvicorn_arguments: list[str]) -> int:
+    """Each command is imported only here, so that the others need none of its packages."""
+    if options.command in ("dashboard", "rules"):
+        from .. import _monitoring
+
+        print(getattr(_monitoring, options.command)(native=options.native).rstrip("\n"))
+        return 0
+    if options.command == "run":
+        _require_extra("run", "rich", "numpy", "click", "uvicorn")
+        from .run import run
+
+        run(options, uvicorn_arguments)
+        return 0
+    _require_extra("the report", "rich", "numpy", "jinja2")
+    from .compare import compare
+    from .report import report
+
+    return (report if options.command == "report" else compare)(options)
+
+
+def _require_extra(what: str, *packages: str) -> None:
+    if not all(map(find_spec, packages)):
+        raise CommandError(
+            f'{what} needs the cli extra. In a clone of Stepwatch, run: pip install ".[cli]"'
         )
-
-    add = report.add_argument
-    add(
-        "sources",
-        nargs="*",
-        metavar="SOURCE",
-        help="a /metrics URL, a saved scrape, a log or a directory of logs; files may be gzipped; "
-        "- or no source reads standard input",
-    )
-    add("--json", action="store_true", help="print JSON instead of tables")
-    add_exclusive = report.add_mutually_exclusive_group().add_argument
-    add_exclusive("--html", metavar="FILE", help="also write the report as one self-contained page")
-    add_exclusive("--request", metavar="ID", help="show one request's steps, from logs")
-    add_exclusive(
-        "--watch", action="store_true", help="keep showing the recent traffic at the URLs"
-    )
-    add(
-        "--by",
-        metavar="KEY",
-        help="split each model's JSON lines by route, worker, method, status, outcome or a label",
-    )
-    add(
-        "--since",
-        type=parse_moment,
-        metavar="TIME",
-        help="take only logged requests from this time on: an age such as 15m, a time of today "
-        "such as 14:30, or a date and time such as 2026-01-05T14:30:00Z",
-    )
-    add("--until", type=parse_moment, metavar="TIME", help="take only those before this time")
-    add(
-        "--window",
-        type=_seconds,
-        default=60,
-        metavar="SECONDS",
-        help="the period that --watch shows (default: 60)",
-    )
-    _add_shared_options(report, "'p95>200ms' or 'predict.mean>50ms'")
-    return parser
-
-
-def _add_compare(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    compare = add_parser(
-        "compare",
-        help="say what has changed between two runs, or two versions",
-        description="Say whether requests have become slower or faster, by how much, and in which "
-        "step or cause. Each side is any source that the report reads.",
-    )
-    compare.set_defaults(request=None, by=None, since=None, until=None)
-    add = compare.add_argument
-    add("before", metavar="BEFORE", help="a log, a directory of logs, a saved scrape or a URL")
-    add("after", nargs="?", metavar="AFTER", help="without it, compare two versions within BEFORE")
-    add("--versions", nargs=2, metavar=("OLD", "NEW"), help="the model versions to compare")
-    add("--json", action="store_true", help="print JSON instead of tables")
-    add("--html", metavar="FILE", help="also write the comparison as one self-contained page")
-    _add_shared_options(compare, "'p95>+5%%', 'predict.mean>+2ms' or 'p99>1s'")
-
-
-def _add_shared_options(command: argparse.ArgumentParser, example_limits: str) -> None:
-    """Add the options that `report` and `compare` both have."""
-    add = command.add_argument
-    add(
-        "--fail-if",
-        action="append",
-        default=[],
-        type=_limit,
-        metavar="LIMIT",
-        help=f"exit with 3 if the data show that a limit such as {example_limits} is passed; "
-        "repeatable",
-    )
-    add(
-        "--timeout",
-        type=_seconds,
-        default=10,
-        metavar="SECONDS",
-        help="how long each URL may take (default: 10)",
-    )
-    add(
-        "--token",
-        default=os.environ.get("STEPWATCH_METRICS_TOKEN"),
-        help="a bearer token for the URLs (default: $STEPWATCH_METRICS_TOKEN)",
-    )
-
-
-def _add_run(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    add = add_parser(
-        "run",
-        help="serve an app with no edit to it, and say why it was slow when it stops",
-        usage="stepwatch run APP [--step STEP]... [--log FILE] [--model-name NAME] "
-        "[-- uvicorn's arguments]",
-        description="Serve an ASGI app, such as main:app, with request ids, metrics and diagnosis, "
-        "and print the report when it stops.",
-        epilog="Every other argument goes to uvicorn, such as --port 8001, --workers 4, --reload "
-        "or --factory.",
-        allow_abbrev=False,
-    ).add_argument
-    add(
-        "--step",
-        action="append",
-        default=[],
-        help="time a function or method of the app or of a library, such as main:Model.encode",
-    )
-    add("--log", metavar="FILE", help="also keep a line of JSON for each request in this file")
-    add("--model-name", metavar="NAME", help="the model's name in the metrics and the report")
-
-
-def _limit(text: str) -> object:
-    from .._report.compare.limits import parse_limit
-
-    return parse_limit(text)
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) <= 3600:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"give seconds, above 0 and at most 3600, not {text!r}")

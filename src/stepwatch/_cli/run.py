@@ -18,10 +18,12 @@ import uvicorn
 
 from .._auto import channel
 from .._report.errors import CommandError
+from .._report.findings import examine
 from .._report.formatting import printable
-from .._report.read.reader import Reader
+from .._report.read.reader import LineReader
 from .._report.read.sources import file_lines
 from .._report.views import terminal
+from .._report.views.report import report_document
 
 MAX_LOG_BYTES = 16 * 2**20
 _POLL_SECONDS = 0.1
@@ -43,7 +45,7 @@ def run(options: Namespace, uvicorn_arguments: list[str]) -> None:
     }
     if options.log and os.path.isfile(options.log) and os.path.getsize(options.log):
         _say(f"{options.log} is not empty. This run is added to it, and is reported alone.")
-    server = _Server()
+    server = _UvicornProcess()
     # Signals are ours until the report is out, so that one Ctrl-C too many does not lose it.
     with server.taking_signals():
         with tempfile.TemporaryDirectory(prefix="stepwatch-run-") as directory:
@@ -62,12 +64,12 @@ def run(options: Namespace, uvicorn_arguments: list[str]) -> None:
         raise CommandError(f"the server failed, with exit status {server.process.returncode}.")
 
 
-def _report(reader: Reader, options: Namespace) -> bool:
+def _report(reader: LineReader, options: Namespace) -> bool:
     """Print the report, and tell whether there was any."""
-    if not (summaries := reader.summaries()):
+    if not (traffic := reader.traffic()):
         return False
     print()
-    terminal.show(terminal.tables(summaries, reader.warnings()))
+    terminal.show(report_document(list(map(examine, traffic)), reader.warnings()))
     if not options.step:
         _say("To time a function or method by itself, name it, as in --step main:Model.encode")
     if options.log:
@@ -108,7 +110,7 @@ def _check_port(settings: dict[str, Any]) -> None:
             ) from None
 
 
-class _Server:
+class _UvicornProcess:
     """uvicorn's process. It has a session of its own, so that it gets each Ctrl-C once, from us."""
 
     process: subprocess.Popen[bytes]
@@ -160,7 +162,9 @@ class _Server:
                 self.process.terminate()
 
 
-def _follow(server: _Server, directory: Path, log: "_TemporaryLog") -> channel.Status | None:
+def _follow(
+    server: _UvicornProcess, directory: Path, log: "_TemporaryLog"
+) -> channel.Status | None:
     """Wait until the server has stopped, or has failed to load the app."""
     status, is_running = None, True
     while is_running and (status is None or status.loaded):
@@ -178,7 +182,7 @@ class _TemporaryLog:
     """The workers' log. Old pieces are added up and then deleted, so that it stays small."""
 
     def __init__(self, path: Path) -> None:
-        self.reader = Reader()
+        self.reader = LineReader()
         self._current, self._previous = path, path.with_suffix(".previous")
 
     def keep_small(self) -> None:

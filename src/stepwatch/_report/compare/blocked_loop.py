@@ -5,78 +5,99 @@ times them. Once the loop is free, that wait falls inside the app, whose times t
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..model.traffic import Summary
+import numpy as np
+
+from ..model.traffic import Traffic
 from .comparison import FALL, RISE
-from .side import WAITS_BEFORE_APP, Side
 
 _HELD_SHARE = 0.1  # Of the time in the app. A blocking call of a few ms shows as no more.
 
 
-def moved_wait(before: list[Summary], after: list[Summary]) -> int:
+def moved_wait(before: list[Traffic], after: list[Traffic]) -> int:
     """Return `RISE` if a wait has moved into the app, `FALL` if out of it, and else 0."""
-    first, second = _Loop.of(before), _Loop.of(after)
+    first, second = _LoopUse.of(before), _LoopUse.of(after)
     if first.kept_out_more_than(second):
         return RISE
     return FALL if second.kept_out_more_than(first) else 0
 
 
+class _Concurrency(NamedTuple):
+    """How one model's requests overlapped in a worker.
+
+    Attributes:
+        requests: How many were in the app at once, while any was.
+        is_measured: True for a log with times. In a scrape, the number of holds of the loop that
+            fit into a request stands for it.
+        is_back_to_back: Whether most were served one by one with no gap, as from a queue.
+    """
+
+    requests: float
+    is_measured: bool = False
+    is_back_to_back: bool = False
+
+
+def _concurrency(traffic: Traffic) -> _Concurrency:
+    in_app = traffic.in_app
+    if traffic.table and in_app and in_app.in_order:
+        seconds, weights = in_app.in_order
+        gaps = traffic.table.rows["since_last_end"]  # NaN for a line with no time.
+        # Between two ends, a worker is busy for at most the time of the later request.
+        if busy := np.nansum(np.minimum(seconds, gaps) * weights):
+            back_to_back = weights[(0.9 * seconds < gaps) & (gaps < 1.25 * seconds)].sum()
+            at_once = float(np.sum((seconds * weights)[~np.isnan(gaps)]) / busy)
+            return _Concurrency(at_once, True, bool(back_to_back > weights.sum() / 2))
+    hold = traffic.loop and traffic.loop.hold_seconds
+    return _Concurrency(max(in_app.mean / hold, 1.0) if in_app and hold else 1.0)
+
+
 @dataclass(frozen=True)
-class _Loop:
+class _LoopUse:
     """What a source tells of its event loop, over all of its models.
 
     Attributes:
         held_share: The share of the requests' time in the app in which the loop was held. None
-            if the source has no lag.
-        concurrency: How many requests were in a worker at once. A log with times shows it. In a
-            scrape, the number of holds that fit into a request stands for it.
-        is_exact: Whether that comes from a log.
+            if the source does not show that.
+        concurrency, is_measured, is_back_to_back: As in `_Concurrency`.
         busy_seconds: For how long each request kept its worker from being idle.
-        is_back_to_back: Whether a log shows requests that were served one by one, with no gap.
     """
 
     held_share: float | None
     concurrency: float
-    is_exact: bool
-    busy_seconds: float
+    is_measured: bool
     is_back_to_back: bool
+    busy_seconds: float
 
     @classmethod
-    def of(cls, summaries: list[Summary]) -> "_Loop":
-        lag = in_app = overlapping = busy = requests = 0.0
-        is_exact, has_lag = True, False
-        for summary in summaries:
-            side, evidence, history = Side(summary), summary.evidence, summary.history
-            seconds = summary.seconds - side.seconds(*WAITS_BEFORE_APP) * side.requests
-            concurrency = history and history.concurrency
-            if not concurrency:
-                is_exact = False
-                hold = evidence and evidence.hold_seconds
-                concurrency = max(seconds / side.requests / hold, 1.0) if hold else 1.0
-            has_lag |= history is None or history.has_loop_lag
-            lag += evidence.loop_lag * evidence.requests if evidence else 0.0
-            in_app += seconds
-            overlapping += concurrency * seconds
-            busy += seconds / concurrency
-            requests += side.requests
-        in_app = in_app or 1.0
-        held_share = lag / in_app if has_lag else None
-        in_line = any(each.history and each.history.is_back_to_back for each in summaries)
-        return cls(held_share, overlapping / in_app, is_exact, busy / (requests or 1), in_line)
+    def of(cls, models: list[Traffic]) -> "_LoopUse":
+        overlaps = list(map(_concurrency, models))
+        at_once = np.array([each.requests for each in overlaps])
+        requests = np.array([each.requests or 0 for each in models])
+        seconds = requests * [each.in_app.mean if each.in_app else 0.0 for each in models]
+        in_app = float(seconds.sum()) or 1.0
+        lag = sum(each.loop.lag * each.loop.requests for each in models if each.loop)
+        return cls(
+            lag / in_app if any(each.source.shows_loop_lag for each in models) else None,
+            float(np.sum(at_once * seconds)) / in_app,
+            all(each.is_measured for each in overlaps),
+            any(each.is_back_to_back for each in overlaps),
+            float(np.sum(seconds / at_once) / (requests.sum() or 1)),
+        )
 
-    def kept_out_more_than(self, other: "_Loop") -> bool:
+    def kept_out_more_than(self, other: "_LoopUse") -> bool:
         """Tell whether requests waited outside this app that would wait inside the other."""
-        if self.held_share is None and other.held_share is not None and not other.is_exact:
+        if self.held_share is None and other.held_share is not None and not other.is_measured:
             return self.is_back_to_back and other.held_share < _HELD_SHARE
         if self.held_share is None:
             # Slower code makes requests overlap too, but it also keeps the worker busy for longer.
             return (
-                self.is_exact
-                and other.is_exact
+                self.is_measured
+                and other.is_measured
                 and 1.1 * self.concurrency < min(other.concurrency, 1.2)
                 and other.busy_seconds < 1.1 * self.busy_seconds
             )
-        if self.held_share < _HELD_SHARE or (other.is_exact and other.concurrency < 1.01):
+        if self.held_share < _HELD_SHARE or (other.is_measured and other.concurrency < 1.01):
             return False
         # Threads that want the GIL make the loop late too, but they let requests in.
         lets_more_in = other.concurrency > 1.25 * self.concurrency

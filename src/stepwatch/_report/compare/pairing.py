@@ -2,72 +2,84 @@
 
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..errors import CommandError
-from ..model.traffic import Summary
+from ..model.request import shown_model
+from ..model.traffic import Traffic
 from .blocked_loop import moved_wait
 from .comparison import Comparison
 
-# How summaries are matched, in turn: by name and version, by name, and by being the only model.
-_KEYS: list[Callable[[Summary], object]] = [
-    Summary.title,
-    lambda summary: summary.model[0] if summary.inference else summary.title(),
-    lambda summary: summary.inference or summary.title(),
+_Key = Callable[[Traffic], object]
+
+
+def _heading(traffic: Traffic) -> object:
+    """Return what the report calls the traffic: its model or else its route, and its version."""
+    name, version = shown_model(traffic.model)
+    return name or traffic.route or traffic.inference, version
+
+
+# How models are matched, in turn: by name and version, by name, and by being the only model.
+_KEYS: list[_Key] = [
+    _heading,
+    lambda traffic: traffic.model[0] if traffic.inference else _heading(traffic),
+    lambda traffic: traffic.inference or _heading(traffic),
 ]
 
 
-def pair(before: list[Summary], after: list[Summary]) -> tuple[list[Comparison], list[str]]:
-    """Return a comparison for each model that both sides have, and warnings on the others."""
+class Pairing(NamedTuple):
+    comparisons: list[Comparison]
+    only_before: list[Traffic]
+    only_after: list[Traffic]
+
+
+def pair(before: list[Traffic], after: list[Traffic]) -> Pairing:
+    """Return a comparison for each model that both sides have, and the other models."""
     before, after = _once_each(before), _once_each(after)
     moved = moved_wait(before, after)
     comparisons: list[Comparison] = []
     for key in _KEYS:
-        if key is _KEYS[-1] and any(each.before.summary.inference for each in comparisons):
+        if key is _KEYS[-1] and any(each.before.traffic.inference for each in comparisons):
             break
         earlier, later = _unique(before, key), _unique(after, key)
         matched = [each for each in earlier if each in later]
         comparisons += [Comparison(earlier[each], later[each], moved) for each in matched]
-        before, after = ([s for s in side if key(s) not in matched] for side in (before, after))
-    warnings = [
-        f"Not compared, because only the {name} side has it: {summary.title()}."
-        for name, side in (("before", before), ("after", after))
-        for summary in side
-    ]
-    return comparisons, warnings
+        before, after = ([t for t in side if key(t) not in matched] for side in (before, after))
+    return Pairing(comparisons, before, after)
 
 
-def _once_each(summaries: list[Summary]) -> list[Summary]:
-    """Drop what has no requests. Of a model that a side has twice, keep the log's summary."""
-    chosen: dict[object, Summary] = {}
-    for summary in sorted(summaries, key=lambda each: each.history is None):
-        if summary.requests and (summary.total or summary.rows):
-            route = None if summary.inference else summary.route
-            chosen.setdefault((summary.model, summary.group, route), summary)
+def _once_each(models: list[Traffic]) -> list[Traffic]:
+    """Drop what has no requests. Of a model that a side has twice, keep the log's traffic."""
+    chosen: dict[object, Traffic] = {}
+    for traffic in sorted(models, key=lambda each: not each.source.lists_requests):
+        if traffic.requests and (traffic.total or traffic.parts):
+            route = None if traffic.inference else traffic.route
+            chosen.setdefault((traffic.model, traffic.group, route), traffic)
     return list(chosen.values())
 
 
-def _unique(summaries: list[Summary], key: Callable[[Summary], object]) -> dict[object, Summary]:
-    """Return the summaries by key, without those that share theirs."""
-    groups: dict[object, list[Summary]] = {}
-    for summary in summaries:
-        groups.setdefault(key(summary), []).append(summary)
+def _unique(models: list[Traffic], key: _Key) -> dict[object, Traffic]:
+    """Return the models by key, without those that share theirs."""
+    groups: dict[object, list[Traffic]] = {}
+    for traffic in models:
+        groups.setdefault(key(traffic), []).append(traffic)
     return {each: group[0] for each, group in groups.items() if len(group) == 1}
 
 
-def of_version(summaries: list[Summary], version: str, source_name: str) -> list[Summary]:
-    """Return the summaries of one version. Raises CommandError if there is none."""
-    if chosen := [each for each in summaries if each.model[1] == version]:
+def of_version(models: list[Traffic], version: str, source_name: str) -> list[Traffic]:
+    """Return the traffic of one version. Raises CommandError if there is none."""
+    if chosen := [each for each in models if each.model[1] == version]:
         return chosen
-    found = ", ".join(_in_order({each.model[1] for each in summaries})) or "none"
+    found = ", ".join(_in_order({each.model[1] for each in models})) or "none"
     raise CommandError(f"{source_name} has no version {version}. Its versions: {found}.")
 
 
-def two_versions(summaries: list[Summary], source_name: str) -> tuple[list[Summary], list[Summary]]:
+def two_versions(models: list[Traffic], source_name: str) -> tuple[list[Traffic], list[Traffic]]:
     """Return the lower and the higher version of each model that has just two."""
     versions: dict[str, set[str]] = {}
-    for summary in summaries:
-        if summary.requests and summary.model[1]:
-            versions.setdefault(summary.model[0], set()).add(summary.model[1])
+    for traffic in models:
+        if traffic.requests and traffic.model[1]:
+            versions.setdefault(traffic.model[0], set()).add(traffic.model[1])
     several = {name: _in_order(each) for name, each in versions.items() if len(each) > 1}
     if not several:
         raise CommandError(
@@ -80,7 +92,7 @@ def two_versions(summaries: list[Summary], source_name: str) -> tuple[list[Summa
                 f"{name} has the versions {', '.join(found)}. Choose with --versions OLD NEW."
             )
     lower, higher = (
-        [s for s in summaries if s.model[0] in several and s.model[1] == several[s.model[0]][index]]
+        [t for t in models if t.model[0] in several and t.model[1] == several[t.model[0]][index]]
         for index in (0, 1)
     )
     return lower, higher

@@ -1,21 +1,22 @@
 """Finds the value that explains a tail, such as `words`. docs/report.md states the rules."""
 
 from dataclasses import dataclass
-from math import exp, isnan, lgamma
 
-from ..formatting import duration, number
-from ..model.buckets import SLOWEST
-from ..model.sample import Point
+import numpy as np
 
-AUTOMATIC_VALUES = ("tokens", "request_bytes", "reply_bytes")
+from ..model.table import Mask, Quantity, RequestTable
+from ..model.times import Floats, Ranks
+from ..model.traffic import SLOWEST, Traffic
 
+_AUTOMATIC_VALUES = ("tokens", "request_bytes", "reply_bytes")
 _FALSE_ALARM_RATE = 0.002  # For each test, and shared among a model's values.
 _LARGEST = (0.98, 0.995, 0.999)  # "Large" starts halfway from the median to one of these quantiles.
 _MIN_RATIO = 1.3  # Of the large values to the median.
 _SLOW = 0.2  # A request is slow once it is this far along from the median to the tail.
+_MIN_SLOWDOWN = 1.5  # Of small requests that meet a large one, to those that do not.
 
 
-@dataclass
+@dataclass(frozen=True)
 class SizeEffect:
     """How one value makes the tail. Requests are *large* if it is at least `threshold`."""
 
@@ -30,144 +31,122 @@ class SizeEffect:
     """And how much is that of small ones that waited behind them."""
     small_seconds: tuple[float, float] | None
     """If small requests wait: their mean time when they meet a large one, and when not."""
-    points: list[tuple[float, float, bool]]
-    """For the plot: a value, a time, and whether it is a small request that met a large one."""
+    waited: Mask
+    """Those small requests, in the traffic's table."""
 
     @property
     def slowest_are_large(self) -> bool:
         return self.large_share >= 0.25 and self.slowest > self.median
 
-    def comparison(self) -> str:
-        """Return text such as "12 times the `words` (1,200 against 100)"."""
-        figures = f"`{self.name}` ({number(self.slowest)} against {number(self.median)})"
-        if self.median <= 0:
-            return f"more {figures}"
-        ratio = self.slowest / self.median
-        return f"{f'{ratio:,.0f}' if ratio >= 9.95 else f'{ratio:.2g}'} times the {figures}"
 
-    def waiting_sentence(self) -> str:
-        if self.small_seconds is None:
-            return ""
-        behind, alone = map(duration, self.small_seconds)
-        return (
-            f"Small requests wait behind large ones, whose `{self.name}` is "
-            f"{number(self.threshold)} or more: on average they take {behind} when they meet one, "
-            f"and {alone} otherwise. Give large requests a queue or workers of their own, or split "
-            "them."
-        )
-
-
-def find_size_effect(names: list[str], points: list[Point]) -> SizeEffect | None:
-    """Return the value that explains most of the tail, if any does. `points` is fastest first."""
-    tail = _slowest(points)
-    median = _median_seconds(points)
-    slow = median + _SLOW * (_median_seconds([point for point, _ in tail]) - median)
-    effects = []
-    for index, name in enumerate(names):
-        values = sorted((p.value(index), p.weight) for p in points if not isnan(p.value(index)))
-        if not values:
-            continue
-        typical = _quantile(values, 0.5)
-        for largest in sorted({_quantile(values, each) for each in _LARGEST}):
-            threshold = (typical + largest) / 2
-            large = [point for point in points if point.value(index) >= threshold]
-            if largest <= max(typical, _MIN_RATIO * typical) or _median_seconds(large) < slow:
-                continue
-            if _chance(large, points, slow) < _FALSE_ALARM_RATE / len(names):
-                effects.append(_effect(name, index, threshold, typical, points, median, slow))
+def find_size_effect(traffic: Traffic) -> SizeEffect | None:
+    """Return the value that explains most of the tail, if any does."""
+    table, neighbors = traffic.table, traffic.all_values
+    if table is None or neighbors is None or not (names := table.names(Quantity.VALUE)):
+        return None
+    search = _SizeSearch(table, neighbors, _FALSE_ALARM_RATE / len(names))
+    effects = [effect for name in names for effect in search.effects_of(name)]
 
     def score(effect: SizeEffect) -> float:
         # Bytes often follow the app's own value, which says more to its author.
-        is_own = effect.name not in AUTOMATIC_VALUES
+        is_own = effect.name not in _AUTOMATIC_VALUES
         return effect.large_share + effect.waiting_share + 0.2 * is_own
 
     explaining = (each for each in effects if each.large_share + each.waiting_share >= 0.5)
     return max(explaining, key=score, default=None)
 
 
-def _effect(
-    name: str,
-    index: int,
-    threshold: float,
-    typical: float,
-    points: list[Point],
-    median: float,
-    slow: float,
-) -> SizeEffect:
-    def is_large(point: Point) -> bool:
-        return point.value(index) >= threshold
+class _SizeSearch:
+    """One model's requests, of which some are slow. `neighbors` has those of every model."""
 
-    def met_large(point: Point) -> bool:
-        return not is_large(point) and point.largest_met(index) >= threshold
+    def __init__(self, table: RequestTable, neighbors: RequestTable, significance: float) -> None:
+        self._table, self._neighbors, self._significance = table, neighbors, significance
+        everyone = np.ones(len(table.rows), bool)
+        self._tail = table.between(table.total, SLOWEST, everyone)
+        self._median = self._median_seconds(everyone)
+        self._slow_from = self._median + _SLOW * (
+            self._median_seconds(self._tail > 0) - self._median
+        )
+        self._slow = table.total >= self._slow_from
 
-    small = [point for point in points if not is_large(point)]
-    behind = list(filter(met_large, small))
-    # Means, because many that meet a large request are ahead of it, and the median is one of those.
-    times = _mean_seconds(behind), _mean_seconds([p for p in small if not met_large(p)])
-    waits = times[0] > 1.5 * times[1] and _chance(behind, small, slow) < _FALSE_ALARM_RATE
+    def effects_of(self, name: str) -> list[SizeEffect]:
+        """Return an effect for each threshold from which requests are significantly slower."""
+        values, times = (
+            self._table.column(Quantity.VALUE, name),
+            self._table.times(Quantity.VALUE, name),
+        )
+        typical, effects = times.quantile(0.5), []
+        for largest in sorted({times.quantile(each) for each in _LARGEST}):
+            if largest <= max(typical, _MIN_RATIO * typical):
+                continue
+            threshold = (typical + largest) / 2
+            large = values >= threshold
+            are_mostly_slow = self._median_seconds(large) >= self._slow_from
+            if are_mostly_slow and _fisher_p_value(self._slow, large) < self._significance:
+                effects.append(self._effect(name, values, typical, threshold))
+        return effects
 
-    tail = _slowest(points)
-    added = [(point, weight * (point.seconds - median)) for point, weight in tail]
-    all_added = sum(seconds for _, seconds in added) or 1.0
-    known = [(p.value(index), weight) for p, weight in tail if not isnan(p.value(index))]
-    return SizeEffect(
-        name,
-        threshold,
-        typical,
-        sum(value * weight for value, weight in known) / (sum(w for _, w in known) or 1.0),
-        sum(seconds for point, seconds in added if is_large(point)) / all_added,
-        sum(seconds for point, seconds in added if waits and met_large(point)) / all_added,
-        times if waits else None,
-        [
-            (point.value(index), point.seconds, waits and met_large(point))
-            for point in points
-            if not isnan(point.value(index))
-        ],
-    )
+    def _effect(self, name: str, values: Floats, typical: float, threshold: float) -> SizeEffect:
+        table, large = self._table, values >= threshold
+        behind = ~large & self._met_large(name, threshold)
+        # Means, because many that meet a large request are ahead of it, as the median one is.
+        times = self._mean(table.total, behind), self._mean(table.total, ~large & ~behind)
+        small_ones_wait = (
+            times[0] > _MIN_SLOWDOWN * times[1]
+            and _fisher_p_value(self._slow[~large], behind[~large]) < _FALSE_ALARM_RATE
+        )
+        waited = behind & small_ones_wait
+        added = self._tail * table.weight * (table.total - self._median)
+        return SizeEffect(
+            name,
+            threshold,
+            typical,
+            self._mean(np.nan_to_num(values), self._tail * ~np.isnan(values)),
+            large_share=float(added[large].sum() / (added.sum() or 1.0)),
+            waiting_share=float(added[waited].sum() / (added.sum() or 1.0)),
+            small_seconds=times if small_ones_wait else None,
+            waited=waited,
+        )
+
+    def _met_large(self, name: str, threshold: float) -> Mask:
+        """Return the requests whose worker had a large one open when they arrived.
+
+        One that came within a median request's time counts too. That time is the same for all, so
+        a request does not meet more others merely by being slow.
+        """
+        rows, met = self._table.rows, np.zeros(len(self._table.rows), bool)
+        large = self._neighbors.rows[self._neighbors.column(Quantity.VALUE, name) >= threshold]
+        for worker in np.unique(large["worker"]):
+            theirs, is_own = large[large["worker"] == worker], rows["worker"] == worker
+            starts = np.sort(theirs["arrived_at"] - self._median)
+            ends = np.sort(theirs["arrived_at"] + theirs["total"])
+            arrivals = rows["arrived_at"][is_own]
+            met[is_own] = starts.searchsorted(arrivals) > ends.searchsorted(arrivals)
+        return met
+
+    def _median_seconds(self, mask: Mask) -> float:
+        if not mask.any():
+            return 0.0
+        return Ranks.of_values(self._table.total[mask], self._table.weight[mask]).quantile(0.5)
+
+    def _mean(self, numbers: Floats, mask: Mask) -> float:
+        return float(np.sum(numbers * self._table.weight * mask)) / (
+            self._table.requests(mask) or 1
+        )
 
 
-def _slowest(points: list[Point]) -> list[tuple[Point, float]]:
-    """Return the points of the slowest 1%, each with as much of its weight as lies in it."""
-    left = (1 - SLOWEST[0]) * sum(point.weight for point in points)
-    tail = []
-    for point in reversed(points):
-        tail.append((point, min(point.weight, left)))
-        if (left := left - point.weight) < 1e-6:
-            break
-    return tail[::-1]
+def _fisher_p_value(slow: Mask, group: Mask) -> float:
+    """Return the chance that a random group of that size would have as many slow requests.
 
-
-def _mean_seconds(points: list[Point]) -> float:
-    return sum(p.seconds * p.weight for p in points) / (sum(p.weight for p in points) or 1.0)
-
-
-def _median_seconds(points: list[Point]) -> float:
-    return _quantile([(point.seconds, point.weight) for point in points], 0.5)
-
-
-def _quantile(weighted: list[tuple[float, float]], quantile: float) -> float:
-    """Take sorted numbers with their weights. If there are none, return 0."""
-    rank = quantile * sum(weight for _, weight in weighted)
-    for value, weight in weighted:
-        if (rank := rank - weight) <= 1e-6:
-            return value
-    return 0.0
-
-
-def _chance(group: list[Point], points: list[Point], slow: float) -> float:
-    """Return the chance that as many of so many points picked at random would be slow.
-
-    This is Fisher's exact test. It needs no weights: if time has nothing to do with the group,
-    sampling by time picks the group's requests as often as any others.
+    This is Fisher's exact test, one-sided. It needs no weights: if time has nothing to do with the
+    group, halving the table by time keeps the group's requests as often as any others.
     """
-    slow_count, hits = (sum(p.seconds >= slow for p in each) for each in (points, group))
-    size, fast_count = len(group), len(points) - slow_count
+    rows, slow_count, size = len(slow), int(slow.sum()), int(group.sum())
+    log_factorials = np.concatenate([[0.0], np.log(np.arange(1, rows + 1)).cumsum()])
 
-    def log_ways(n: int, k: int) -> float:
-        return lgamma(n + 1) - lgamma(k + 1) - lgamma(n - k + 1)
+    def log_choose(n: int, k: "int | Mask") -> Floats:
+        return np.asarray(log_factorials[n] - log_factorials[k] - log_factorials[n - k])
 
-    all_ways = log_ways(len(points), size)
-    return sum(
-        exp(log_ways(slow_count, k) + log_ways(fast_count, size - k) - all_ways)
-        for k in range(hits, min(size, slow_count) + 1)
-    )
+    hits = np.arange((slow & group).sum(), min(size, slow_count) + 1)
+    ways = log_choose(slow_count, hits) + log_choose(rows - slow_count, size - hits)
+    return float(np.exp(ways - log_choose(rows, size)).sum())

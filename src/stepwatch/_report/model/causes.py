@@ -1,42 +1,28 @@
-"""Why requests took their time. docs/diagnosis.md defines the causes.
-
-Logs and scrapes are both reduced to `Evidence`, from which `verdict` makes a `Verdict`.
-"""
+"""Why requests took their time. docs/diagnosis.md defines the causes."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 UNKNOWN = "unknown"
-ACTIVITIES = {
-    "proxy_queue": "waiting in a proxy",
-    "server_queue": "waiting for the server to call the app",
-    "event_loop": "waiting for the event loop",
-    "thread_pool": "waiting for a thread",
-    "queue": "waiting in a declared queue",
-    "gc": "paused by the garbage collector",
-    "cpu_wait": "waiting for a core",
-    "gil": "waiting for the interpreter lock",
-    "running": "running",
-    "blocked": "in a blocking call",
-    "awaiting": "awaiting I/O or a timer",
-    UNKNOWN: "on something that the samples missed",
-}
-"""Each cause, with the words that follow "time is spent"."""
-
-OWN_CAUSES = ("running", "blocked", "awaiting")  # The request's own work. The others are waits.
 BEFORE_APP = ("proxy_queue", "server_queue")  # These are measured. The others are sampled.
+WAITS = (*BEFORE_APP, "event_loop", "thread_pool", "queue", "gc", "cpu_wait", "gil")
+OWN_WORK = ("running", "blocked", "awaiting")
+CAUSES = (*WAITS, *OWN_WORK, UNKNOWN)
 
 MATERIAL_SHARE, MATERIAL_SECONDS = 0.3, 0.005  # A wait matters if it reaches both.
 STALL_SECONDS = 1.0  # One hold of the loop that is this long may be a model loading.
-HOW_TO_DIAGNOSE = "turn diagnosis on, with diagnose=True or STEPWATCH_DIAGNOSE=1"
 
-Frame = tuple[str, str, int | None]
+_DOMINANT_SHARE = 0.3  # Of a cause's time. Code with less of it is not blamed alone.
+
+StackFrame = tuple[str, str, int | None]
 """A function, its file and a line."""
 
 
-class Blame(NamedTuple):
-    """A cause and the code behind it. None is unknown, and the route "" is no request."""
+class CauseSite(NamedTuple):
+    """A root cause and the code behind it. None is unknown, and the route "" is no request."""
 
     cause: str
     step: str | None = None
@@ -47,22 +33,14 @@ class Blame(NamedTuple):
     generation: int | None = None
 
     @property
+    def names_code(self) -> bool:
+        return bool(self.step or self.function) or self.route is not None
+
+    @property
     def distinct_step(self) -> str | None:
         """The step, unless it has the function's name, as `encode` has `Model.encode`'s."""
         is_same = self.function and self.step in (self.function, self.function.rpartition(".")[2])
         return None if is_same else self.step
-
-    def place(self) -> str:
-        """Return text such as "model.py:41", or "" if the file is unknown."""
-        return f"{self.file}:{self.line}" if self.file and self.line else self.file or ""
-
-    def describe(self) -> str:
-        """Return the code in a few words, for a table."""
-        if self.generation is not None:
-            return f"generation {self.generation}"
-        function = self.function and self.function + (f" ({self.place()})" if self.file else "")
-        route = "no request" if self.route == "" else self.route
-        return ", ".join(filter(None, [route, self.distinct_step, function]))
 
 
 class LoggedCause(NamedTuple):
@@ -70,126 +48,98 @@ class LoggedCause(NamedTuple):
 
     cause: str
     seconds: float
-    blame: Blame
+    site: CauseSite
     """Its cause is the root: `event_loop` for time in `server_queue` while the loop was held."""
     during: str | None = None
-    stack: tuple[Frame, ...] = ()
-
-    def label(self) -> str:
-        root = self.blame.cause
-        return root if root == self.cause else f"{self.cause}, for {root}"
+    stack: tuple[StackFrame, ...] = ()
 
 
 class Culprit(NamedTuple):
     """The code with most of a cause's time, and whether it has enough of it to be blamed alone."""
 
-    blame: Blame
+    site: CauseSite
     dominates: bool
     share: float = 1.0
     """How much of the cause's time is in that function and step."""
 
 
-@dataclass
-class Split:
-    """How the mean request of some group divides among root causes, in seconds."""
+class CauseShare(NamedTuple):
+    """One cause's time in the mean request, and the code with most of it."""
 
-    causes: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    code: defaultdict[Blame, float] = field(default_factory=lambda: defaultdict(float))
-    """The same time, as far as the code behind it is known."""
+    site: CauseSite
+    seconds: float
+    share: float
+
+    @property
+    def estimated(self) -> bool:
+        return self.site.cause not in BEFORE_APP
+
+
+@dataclass(frozen=True)
+class CauseBreakdown:
+    """How the mean request of some group divides among root causes and code, in seconds."""
+
+    by_site: Mapping[CauseSite, float]
 
     @property
     def total(self) -> float:
-        return sum(self.causes.values())
+        return sum(self.by_site.values())
 
-    def largest_first(self) -> list[tuple[str, float]]:
-        return sorted(((c, s) for c, s in self.causes.items() if s > 0), key=lambda each: -each[1])
+    @cached_property
+    def by_cause(self) -> dict[str, float]:
+        """The causes that have any time, largest first."""
+        sums: defaultdict[str, float] = defaultdict(float)
+        for site, seconds in self.by_site.items():
+            sums[site.cause] += seconds
+        largest_first = sorted(sums.items(), key=lambda each: -each[1])
+        return {cause: seconds for cause, seconds in largest_first if seconds > 0}
 
-    def growth_over(self, typical: "Split") -> "Split":
-        """Return what this group has more of than a typical one."""
-        growth = Split()
-        for cause, seconds in self.causes.items():
-            growth.causes[cause] = max(seconds - typical.causes.get(cause, 0.0), 0.0)
-        for blame, seconds in self.code.items():
-            growth.code[blame] = max(seconds - typical.code.get(blame, 0.0), 0.0)
-        return growth
+    def seconds(self, cause: str) -> float:
+        return self.by_cause.get(cause, 0.0)
+
+    def shares(self) -> list[CauseShare]:
+        """Return each cause's time and code, largest first."""
+        return [
+            CauseShare(self.culprit(cause).site, seconds, seconds / self.total)
+            for cause, seconds in self.by_cause.items()
+        ]
+
+    def growth_over(self, typical: "CauseBreakdown") -> "CauseBreakdown":
+        """Return what this group has more of than a typical one.
+
+        Each cause's net growth is divided among its sites in proportion to their own growth.
+        """
+        grown = CauseBreakdown(
+            {s: max(each - typical.by_site.get(s, 0.0), 0.0) for s, each in self.by_site.items()}
+        )
+        scales = {
+            cause: max(self.seconds(cause) - typical.seconds(cause), 0.0) / seconds
+            for cause, seconds in grown.by_cause.items()
+        }
+        return CauseBreakdown(
+            {site: each * scales[site.cause] for site, each in grown.by_site.items() if each}
+        )
 
     def culprit(self, cause: str) -> Culprit:
-        """Return the heaviest function behind a cause, at its heaviest line."""
-        entries = {b: s for b, s in self.code.items() if b.cause == cause and s > 0}
-        functions: defaultdict[object, float] = defaultdict(float)
-        for blame, seconds in entries.items():
-            functions[blame.function, blame.file] += seconds
-        enough = 0.3 * self.causes.get(cause, 0.0)
-        best = max(
-            entries,
-            key=lambda blame: (functions[blame.function, blame.file], entries[blame]),
-            default=Blame(cause),
-        )
-        here = sum(
-            s for b, s in entries.items() if (b.step, b.function) == (best.step, best.function)
-        )
-        share = here / (self.causes.get(cause) or 1.0)
+        """Return the heaviest function behind a cause that has time, at its heaviest line."""
+        shares = {
+            site: seconds / self.seconds(cause)
+            for site, seconds in self.by_site.items()
+            if site.cause == cause and seconds > 0
+        }
+        by_function: defaultdict[object, float] = defaultdict(float)
+        for site, share in shares.items():
+            by_function[site.function, site.file] += share
+        best = max(shares, key=lambda site: (by_function[site.function, site.file], shares[site]))
+        in_step = {site: share for site, share in shares.items() if site.step == best.step}
+        here = sum(share for site, share in in_step.items() if site.function == best.function)
         if best.function:
-            in_step = sum(
-                s for blame, s in entries.items() if best.step and blame.step == best.step
-            )
-            return Culprit(best, max(functions[best.function, best.file], in_step) >= enough, share)
-        if entries.get(best, 0) >= enough:
-            return Culprit(best, True, share)
-        return Culprit(Blame(cause), False)
-
-
-@dataclass
-class Evidence:
-    """What one of Stepwatch's own sources tells of why a model's requests took their time."""
-
-    requests: int
-    """How many requests the figures rest on."""
-    loop_lag: float = 0.0
-    """How long the event loop was held while the mean request was in the app."""
-    app_seconds: float = 0.0
-    has_lag: bool = True
-    """False for latency lines, and for the JSON lines of release 0.1.0."""
-    tail_growth: float = 0.0
-    """How much longer the slowest requests were in the app than typical ones."""
-    tail_loop_lag: float = 0.0
-    """How much longer the loop was held during them."""
-    split: Split | None = None
-    """None with diagnosis off."""
-    typical_and_slowest: tuple[Split, Split] | None = None
-    too_few_samples: bool = False
-    own_loop_hold: float = 0.0
-    """How long the mean request held the loop itself."""
-    hold_by_route: dict[str, float] = field(default_factory=dict)
-    """The same for each route in the logs, which may be another model's."""
-    hold_by_step: dict[str, float] = field(default_factory=dict)
-    """The same for one run of each step in a scrape."""
-    hold_seconds: float = 0.0
-    """In a scrape, the length of the mean hold of the loop."""
-    collector_holds_loop: bool = False
-    waiting_for_threads: bool = False
-    warm_up_requests: int = 0
-    """How many requests are left out, because they met a stall at the start of a log."""
-    rare_stalls: int = 0
-    """The number of stalls, if a few of unknown age explain the lag."""
-
-    @property
-    def loop_was_held(self) -> bool:
-        return is_material(self.loop_lag, self.app_seconds)
-
-
-class Verdict(NamedTuple):
-    """The answer to "why is it slow?". `blame` and `share` are None if the data cannot tell."""
-
-    sentence: str
-    blame: Blame | None = None
-    share: float | None = None
-    alarm: bool = False
-    """Whether a wait holds requests up, as opposed to their own work."""
-
-    @property
-    def cause(self) -> str | None:
-        return self.blame.cause if self.blame else None
+            step_share = sum(in_step.values()) if best.step else 0.0
+            largest_share = max(by_function[best.function, best.file], step_share)
+            return Culprit(best, largest_share >= _DOMINANT_SHARE, here)
+        if shares[best] >= _DOMINANT_SHARE:
+            return Culprit(best, True, here)
+        return Culprit(CauseSite(cause), False)
 
 
 def is_material(wait: float, total: float) -> bool:

@@ -4,14 +4,24 @@ Shares are computed from self times, which `_core.self_time` works out.
 """
 
 import heapq
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..._core.labels import UNKNOWN_MODEL
 from ..._core.schema import DEFAULT_VERSION
 from ..._core.self_time import ROUNDING, TimedRun, take_out_queue
 from .causes import LoggedCause
-from .parts import BEFORE_STEPS, BODY, OUTSIDE_STEPS, PROXY_QUEUE, QUEUE, SERVER_QUEUE, Part, order
+from .parts import (
+    BEFORE_STEPS,
+    BODY,
+    OUTSIDE_STEPS,
+    PROXY_QUEUE,
+    QUEUE,
+    SERVER_QUEUE,
+    Part,
+    Phase,
+    order,
+)
 
 MAX_SECONDS = 1e6  # A line with a longer time is taken to be damaged.
 MAX_NAME_LENGTH = 200  # Longer names and ids are cut. Servers cut label values at this length too.
@@ -21,6 +31,19 @@ Model = tuple[str, str]
 
 SecondsByPart = dict[Part, float]
 
+# The names of a request's measures: its numbers other than its parts, causes and values. Each
+# becomes a column of the table. A request has only those that apply, and times are in seconds.
+TOTAL = "total"
+OVERLAP = "overlap"  # Time that counts twice, because the log does not say which steps overlapped.
+QUEUE_IN_STEPS = "queue in steps"  # Queue time that still counts as some step's self time.
+APP_SECONDS = "in the app"
+LOOP_LAG = "loop lag"
+PROXY_WAIT, SERVER_WAIT = "proxy wait", "server wait"  # As measured, with no estimate.
+SAMPLES = "samples"  # About how many samples diagnosis took of a request that it sampled.
+FIRST_CHUNK, FIRST_TOKEN, PER_TOKEN = OUTPUT_TIMES = "first chunk", "first token", "time per token"
+TOKENS = "tokens"
+BATCH_FRACTION = "batch fraction"  # One over the size of its last batch, so the sum counts batches.
+
 
 def shown_model(model: Model) -> Model:
     """Return a model's name and version, each empty if the app gave none."""
@@ -28,39 +51,13 @@ def shown_model(model: Model) -> Model:
     return name, "" if version == DEFAULT_VERSION else version
 
 
-class Span(NamedTuple):
+class WaterfallBar(NamedTuple):
     """One bar of a request's waterfall chart. `start` is None if the log does not give it."""
 
     part: Part
     seconds: float
     start: float | None = None
     depth: int = 0
-
-
-class Diagnosis(NamedTuple):
-    """What a JSON line says of why its request took its time. docs/logs.md has the meanings."""
-
-    route: str
-    inference: bool
-    worker: int | None
-    started_at: float
-    """When the app was called, in Unix time."""
-    app_seconds: float
-    loop_lag: float
-    proxy_queue: float | None
-    server_queue: float | None
-    causes: list[LoggedCause] | None
-    sample_weight: float
-    loop_held: float
-
-
-class Output(NamedTuple):
-    """How a request's output came. Each is None where it does not apply."""
-
-    first_chunk: float | None
-    first_token: float | None
-    time_per_token: float | None
-    tokens: float | None
 
 
 @dataclass(slots=True)
@@ -74,14 +71,18 @@ class LoggedRequest:
     """With the waits before the app, where they are known."""
     durations: SecondsByPart
     self_times: SecondsByPart
-    """They add up to `total + overlap`."""
+    """They add up to the total, plus any `OVERLAP`."""
     runs: list[TimedRun] | None = None
     """Each run of a step, in order of start. Only the JSON log has them."""
-    overlap: float = 0.0
-    """Time that counts twice, because the log does not say which steps overlapped."""
-    queue_in_steps: float = 0.0
-    """Queue time that still counts as steps' self time, because the log does not say whose."""
-    diagnosis: Diagnosis | None = None
+    measures: dict[str, float] = field(default_factory=dict)
+    causes: list[LoggedCause] | None = None
+    """None with diagnosis off."""
+    sample_weight: float = 0.0
+    """For how many requests its sampled causes stand."""
+    loop_held: float = 0.0
+    """How long it held the event loop itself."""
+    inference: bool = True
+    route: str | None = None
     arrived_at: float | None = None
     """In Unix time, and before the waits that the total includes."""
     worker: str | None = None
@@ -90,23 +91,12 @@ class LoggedRequest:
     """Its value of what --by names."""
     values: dict[str, float] | None = None
     """Those of `set_values`, and the counts of bytes and tokens."""
-    output: Output | None = None
-    batch_size: float | None = None
-    """Of the last batch that it was in."""
 
-    @property
-    def causes(self) -> list[LoggedCause]:
-        return (self.diagnosis and self.diagnosis.causes) or []
-
-    def add_diagnosis(self, diagnosis: Diagnosis) -> None:
-        """Keep a diagnosis, and put its waits before the parts. Call `add_phases` first."""
-        self.diagnosis = diagnosis
-        waits = (PROXY_QUEUE, diagnosis.proxy_queue), (SERVER_QUEUE, diagnosis.server_queue)
-        for phase, seconds in waits:
-            if seconds is not None:
-                self.durations[phase] = self.self_times[phase] = seconds
-                self.total += seconds
-                self.arrived_at = self.arrived_at and self.arrived_at - seconds
+    def add_wait(self, phase: Phase, measure: str, seconds: float) -> None:
+        """Add a wait before the app to the parts and the total. Call `add_phases` first."""
+        self.durations[phase] = self.self_times[phase] = self.measures[measure] = seconds
+        self.total += seconds
+        self.arrived_at = self.arrived_at and self.arrived_at - seconds
 
     def add_phases(
         self,
@@ -130,15 +120,16 @@ class LoggedRequest:
             outside = remaining if remaining > ROUNDING else 0.0
             durations[OUTSIDE_STEPS] = self_times[OUTSIDE_STEPS] = outside
         else:
-            self.overlap = -remaining
+            self.measures[OVERLAP] = -remaining
         self.validate()
 
     def _add_queue(self, queue: float, remaining: float) -> float:
-        """Add the queue. `remaining` is the time that no part covers yet; return what then is."""
+        """Add the queue. Take the time that no part covers, and return it without the queue."""
         self_times = self.self_times
         in_steps_before = sum(self_times.values())
-        self.queue_in_steps = take_out_queue(self_times, self.runs or [], queue, remaining)
-        self.durations[QUEUE], self_times[QUEUE] = queue, queue - self.queue_in_steps
+        if still_in_steps := take_out_queue(self_times, self.runs or [], queue, remaining):
+            self.measures[QUEUE_IN_STEPS] = still_in_steps
+        self.durations[QUEUE], self_times[QUEUE] = queue, queue - still_in_steps
         return remaining + in_steps_before - sum(self_times.values())
 
     def validate(self) -> None:
@@ -149,55 +140,55 @@ class LoggedRequest:
 
     def size(self) -> int:
         """Return the number of parts, runs, values, causes and frames: a measure of its memory."""
-        causes = sum(1 + len(cause.stack) for cause in self.causes)
+        causes = sum(1 + len(cause.stack) for cause in self.causes or ())
         return len(self.durations) + len(self.runs or ()) + len(self.values or ()) + causes
 
     def with_largest_parts(self, count: int) -> "LoggedRequest":
         """Return a small copy, with no runs or stacks, and only the largest parts and causes."""
         kept = heapq.nlargest(count, self.durations, key=lambda part: self.self_times.get(part, 0))
-        diagnosis = self.diagnosis
-        if diagnosis and diagnosis.causes:
-            largest = heapq.nlargest(count, diagnosis.causes, key=lambda cause: cause.seconds)
-            diagnosis = diagnosis._replace(causes=[each._replace(stack=()) for each in largest])
+        causes = heapq.nlargest(count, self.causes or (), key=lambda cause: cause.seconds)
         return replace(
             self,
             durations={part: self.durations[part] for part in kept},
             self_times={part: self.self_times.get(part, 0.0) for part in kept},
             runs=None,
             values=None,
-            diagnosis=diagnosis,
+            causes=[each._replace(stack=()) for each in causes],
         )
 
-    def spans(self) -> list[Span]:
+    def waterfall(self) -> list[WaterfallBar]:
         """Return the bars of the request's waterfall chart."""
         if self.runs is None:
-            return [Span(part, self.durations[part]) for part in sorted(self.durations, key=order)]
+            return [
+                WaterfallBar(part, self.durations[part])
+                for part in sorted(self.durations, key=order)
+            ]
 
         not_drawn = dict(self.durations)
-        spans = []
+        bars = []
         busy_until = 0.0
         app_start = not_drawn.get(PROXY_QUEUE, 0.0) + not_drawn.get(SERVER_QUEUE, 0.0)
         for phase in (PROXY_QUEUE, SERVER_QUEUE, BODY, BEFORE_STEPS):
             if phase in not_drawn:
-                spans.append(Span(phase, not_drawn.pop(phase), busy_until))
-                busy_until += spans[-1].seconds
+                bars.append(WaterfallBar(phase, not_drawn.pop(phase), busy_until))
+                busy_until += bars[-1].seconds
 
         queue = not_drawn.pop(QUEUE, None)
-        gaps_that_fit_queue = []  # For each, its index in `spans` and its start.
+        gaps_that_fit_queue = []  # For each, its index in `bars` and its start.
         depths: dict[str | None, int] = {}
         for name, parent, start_in_app, seconds, _ in self.runs:
             start = app_start + start_in_app
             if queue is not None and start - busy_until >= queue - ROUNDING:
-                gaps_that_fit_queue.append((len(spans), busy_until))
+                gaps_that_fit_queue.append((len(bars), busy_until))
             depths[name] = depths.get(parent, -1) + 1
-            spans.append(Span(name, seconds, start, depths[name]))
+            bars.append(WaterfallBar(name, seconds, start, depths[name]))
             not_drawn[name] -= seconds
             busy_until = max(busy_until, start + seconds)
 
         # The log does not say when a wait started, but often only one gap is long enough for it.
         if queue is not None and len(gaps_that_fit_queue) == 1:
             index, start = gaps_that_fit_queue[0]
-            spans.insert(index, Span(QUEUE, queue, start))
+            bars.insert(index, WaterfallBar(QUEUE, queue, start))
         elif queue is not None:
-            spans.append(Span(QUEUE, queue))
-        return spans + [Span(part, left) for part, left in not_drawn.items() if left > 1e-6]
+            bars.append(WaterfallBar(QUEUE, queue))
+        return bars + [WaterfallBar(part, left) for part, left in not_drawn.items() if left > 1e-6]

@@ -11,13 +11,22 @@ from urllib.parse import unquote
 
 from ..._core.self_time import TimedRun, step_times
 from ..errors import LimitError, NewerFormatError
-from ..model.causes import ACTIVITIES, UNKNOWN, Blame, Frame, LoggedCause
+from ..model.causes import CAUSES, UNKNOWN, CauseSite, LoggedCause, StackFrame
+from ..model.parts import PROXY_QUEUE, SERVER_QUEUE
 from ..model.request import (
+    APP_SECONDS,
+    BATCH_FRACTION,
+    FIRST_CHUNK,
+    FIRST_TOKEN,
+    LOOP_LAG,
     MAX_NAME_LENGTH,
     MAX_SECONDS,
-    Diagnosis,
+    PER_TOKEN,
+    PROXY_WAIT,
+    SAMPLES,
+    SERVER_WAIT,
+    TOKENS,
     LoggedRequest,
-    Output,
     SecondsByPart,
 )
 
@@ -29,7 +38,14 @@ _MAX_CAUSES = _MAX_FRAMES = 200  # In one line, and in one stack.
 _MAX_WEIGHT = 1e9
 _MAX_VALUES, _MAX_VALUE = 16, 2.0**64
 _MAX_TIME = 3e10  # In Unix time, about the year 2900.
-_CAUSES = {name: name for name in ACTIVITIES}
+_SAMPLE_SECONDS = 0.01  # A sampled request has at least one sample, and one for each such time.
+_OUTPUT_KEYS = {
+    FIRST_CHUNK: "first_chunk_seconds",
+    FIRST_TOKEN: "first_token_seconds",
+    PER_TOKEN: "time_per_token_seconds",
+    TOKENS: "tokens",
+}
+_CAUSES = {name: name for name in CAUSES}
 _OUTCOMES = {name: name for name in ("ok", "client_error", "error", "cancelled")}
 # The latency line adds a prefix to a step that has the name of one of the line's own fields.
 _PREFIXED_STEPS = {f"step_{name}": name for name in ("total", "before_steps", "queue")}
@@ -82,22 +98,19 @@ def parse_json_line(line: dict[str, Any]) -> LoggedRequest:
     request.add_phases(
         line["body_read_seconds"], line["before_steps_seconds"], line["queue_seconds"]
     )
-    request.batch_size = batch_size
+    if batch_size:
+        request.measures[BATCH_FRACTION] = 1 / batch_size
     request.arrived_at = started_at = datetime.fromisoformat(line["time"]).timestamp()
     if not 0.0 <= started_at < _MAX_TIME:
         raise ValueError(started_at)
     if "worker" in line or "causes" in line:  # Older releases wrote neither.
-        request.add_diagnosis(diagnosis := _diagnosis(line, started_at))
-        if diagnosis.worker is not None:
-            request.worker = _worker_name(diagnosis.worker, labels.get("hostname"))
+        _add_diagnosis(request, line)
     request.values = _values(line)
     if line.get("tokens") or line.get("first_chunk_seconds"):
-        request.output = Output(
-            _optional_number(line.get("first_chunk_seconds")),
-            _optional_number(line.get("first_token_seconds")),
-            _optional_number(line.get("time_per_token_seconds")),
-            _optional_number(line.get("tokens"), _MAX_VALUE),
-        )
+        for measure, key in _OUTPUT_KEYS.items():
+            limit = _MAX_VALUE if measure == TOKENS else MAX_SECONDS
+            if (number := _optional_number(line.get(key), limit)) is not None:
+                request.measures[measure] = number
     return request
 
 
@@ -124,25 +137,29 @@ def _values(line: dict[str, Any]) -> dict[str, float] | None:
     return values or None
 
 
-def _diagnosis(line: dict[str, Any], started_at: float) -> Diagnosis:
+def _add_diagnosis(request: LoggedRequest, line: dict[str, Any]) -> None:
+    """Add what the line says of why its request took its time."""
     causes, inference = line.get("causes"), line.get("inference", True)
     if not isinstance(causes, list | None) or not isinstance(inference, bool):
         raise TypeError(line)
     if causes and len(causes) > _MAX_CAUSES:
         raise LimitError(f"it has over {_MAX_CAUSES} causes")
-    return Diagnosis(
-        _name(line["route"]),
-        inference,
-        _optional_integer(line.get("worker")),
-        started_at,
-        line["total_seconds"],
-        _optional_number(line.get("loop_lag_seconds")) or 0.0,
-        _optional_number(line.get("proxy_queue_seconds")),
-        _optional_number(line.get("server_queue_seconds")),
-        None if causes is None else list(map(_cause, causes)),
-        _optional_number(line.get("sample_weight"), _MAX_WEIGHT) or 0.0,
-        _optional_number(line.get("loop_held_seconds")) or 0.0,
-    )
+    request.route, request.inference = _name(line["route"]), inference
+    if (process_id := _optional_integer(line.get("worker"))) is not None:
+        request.worker = _worker_name(process_id, line["labels"].get("hostname"))
+    measures, in_app = request.measures, request.total
+    measures[APP_SECONDS] = in_app
+    measures[LOOP_LAG] = min(_optional_number(line.get("loop_lag_seconds")) or 0.0, in_app)
+    if (wait := _optional_number(line.get("proxy_queue_seconds"))) is not None:
+        request.add_wait(PROXY_QUEUE, PROXY_WAIT, wait)
+    if (wait := _optional_number(line.get("server_queue_seconds"))) is not None:
+        request.add_wait(SERVER_QUEUE, SERVER_WAIT, wait)
+    if causes is not None:
+        request.causes = list(map(_cause, causes))
+        request.sample_weight = _optional_number(line.get("sample_weight"), _MAX_WEIGHT) or 0.0
+        request.loop_held = _optional_number(line.get("loop_held_seconds")) or 0.0
+        if request.sample_weight:
+            measures[SAMPLES] = max(in_app / _SAMPLE_SECONDS, 1.0)
 
 
 def _cause(entry: dict[str, Any]) -> LoggedCause:
@@ -153,7 +170,7 @@ def _cause(entry: dict[str, Any]) -> LoggedCause:
     if len(stack) > _MAX_FRAMES:
         raise LimitError(f"it has a stack of over {_MAX_FRAMES} frames")
     route, function = _optional_name(entry.get("route")), _optional_name(entry.get("function"))
-    blame = Blame(
+    site = CauseSite(
         _CAUSES.get(_optional_name(entry.get("root")) or "", cause),
         _optional_name(entry.get("step")),
         route if route or function else None,  # Only with a function does "" mean no request.
@@ -163,10 +180,10 @@ def _cause(entry: dict[str, Any]) -> LoggedCause:
         _optional_integer(entry.get("generation")),
     )
     during = _optional_name(entry.get("during"))
-    return LoggedCause(cause, seconds, blame, during, tuple(map(_frame, stack)))
+    return LoggedCause(cause, seconds, site, during, tuple(map(_frame, stack)))
 
 
-def _frame(frame: list[Any]) -> Frame:
+def _frame(frame: list[Any]) -> StackFrame:
     function, file, line = frame
     return _name(function), _name(file), _optional_integer(line)
 

@@ -1,4 +1,4 @@
-"""Recognizes each line's format, hands the line to its parser, and summarizes the result.
+"""Recognizes each line's format, and hands the line to its parser.
 
 Lines hold text that clients chose, such as model names and request ids, and that text can imitate
 any format. So a line belongs to the format that starts first in it, and whatever follows is only
@@ -11,20 +11,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import PARSE_ERRORS, LimitError, NewerFormatError, reason
-from ..findings.verdict import add_verdicts
 from ..formatting import pluralize
-from ..model.history import HistoryBudget
-from ..model.request import MAX_NAME_LENGTH, LoggedRequest
-from ..model.traffic import Summary, choose_source, worth_showing
-from .log_lines import JSON_VERSION, KSERVE_NO_ID, parse_json_line, parse_latency_line
+from ..model.request import LoggedRequest
+from ..model.traffic import Traffic
+from .log_formats import JSON_LINES, KSERVE_LOG, LATENCY_LINES, logged_traffic
+from .log_lines import JSON_VERSION, parse_json_line, parse_latency_line
+from .request_log import RequestLog
 from .scrape import Scrape, is_scrape_line
-from .scrape_traffic import summarize_scrape
+from .scrape_traffic import scrape_traffic
 from .selection import Selection, time_in
 from .servers import Servers
 from .sources import MAX_LINE_LENGTH
-from .statistics import OTHER, LogStatistics, MemoryBudget
 from .torchserve import TorchServeLogs
-from .torchserve_traffic import summarize_torchserve
 
 # Where Docker, log formatters and log collectors put the text of a line.
 _MESSAGE_KEYS = ("log", "message", "msg", "event", "textPayload", "MESSAGE", "Message", "@message")
@@ -40,35 +38,23 @@ _find_process = re.compile(r" (\d{1,10}) (?:stepwatch|kserve)\.trace\b").search
 _decode_json = json.JSONDecoder().raw_decode
 
 
-class Reader:
+class LineReader:
     """Reads scrapes and logs of any format, mixed in any order.
 
     Args:
         wanted_id: The id of the requests that `found_requests` is to return.
         selection: The period and the grouping, if any.
-        keep_history: Whether the summaries are to be compared, or held to limits.
     """
 
-    def __init__(
-        self,
-        wanted_id: str | None = None,
-        *,
-        keep_history: bool = False,
-        selection: Selection | None = None,
-    ) -> None:
+    def __init__(self, wanted_id: str | None = None, selection: Selection | None = None) -> None:
         self.line_count = self.skipped_count = self.unreadable_count = 0
         self.servers = Servers()
         self.selection = selection or Selection()
         self._first_unreadable = ""
         self._newer_count = self._newer_version = 0
         self._partial_docker_lines: dict[str, str] = {}  # By stream.
-        # Each format is kept apart, because a server may log every request in several.
-        budget, wanted_id = MemoryBudget(), wanted_id and wanted_id[:MAX_NAME_LENGTH]
-        budget.history = HistoryBudget() if keep_history else None
-        self._json = LogStatistics("JSON lines", budget, wanted_id, is_stepwatch=True)
-        self._latency = LogStatistics("latency lines", budget, wanted_id, is_stepwatch=True)
-        self._kserve = LogStatistics("KServe's log", budget, wanted_id)
-        self._torchserve = TorchServeLogs(budget, wanted_id)
+        self._log = RequestLog(wanted_id)
+        self._torchserve = TorchServeLogs(self._log)
 
     @property
     def scrape(self) -> Scrape:
@@ -157,19 +143,18 @@ class Reader:
         if selection.takes(request.arrived_at):
             if selection.by is not None:
                 request.group = selection.group_of(entry, request.worker)
-            self._json.add(request)
+            self._log.add(JSON_LINES, request)
 
     def _read_latency_line(self, prefix: str, text: str) -> bool:
         if "preprocess_ms" not in text:  # Other lines may mention a request's id too.
             return False
         request = parse_latency_line(text)
-        if self.selection.wants_times:
+        if prefix:
             ended_at = time_in(prefix)
             request.arrived_at = ended_at and ended_at - request.total
             request.worker = process[1] if (process := _find_process(prefix)) else None
-            if not self.selection.takes(request.arrived_at):
-                return True
-        (self._latency if request.outcome else self._kserve).add(request)
+        if self.selection.takes(request.arrived_at):
+            self._log.add(LATENCY_LINES if request.outcome else KSERVE_LOG, request)
         return True
 
     def _read_torchserve_line(self, head: str, dimensions: str) -> bool:
@@ -199,59 +184,16 @@ class Reader:
     def found_requests(self) -> list[LoggedRequest]:
         """Return the requests with the wanted id, from the most detailed format that has any."""
         self._torchserve.flush()
-        logs = [self._json, self._latency, self._kserve]
-        logs += [handler.statistics for handler in self._torchserve.handlers.values()]
-        return next((log.found for log in logs if log.found), [])
+        sources = [JSON_LINES, LATENCY_LINES, KSERVE_LOG]
+        sources += [handler.source for handler in self._torchserve.handlers.values()]
+        return next(filter(None, map(self._log.found.get, sources)), [])
 
-    def summaries(self) -> list[Summary]:
-        """Return a summary of each model in the logs, and of each model in the scrapes."""
+    def traffic(self) -> list[Traffic]:
+        """Return the traffic of each model in the logs, and of each model in the scrapes."""
         self._torchserve.flush()
-        names = self._torchserve.model_names()
-        for log in (self._json, self._latency, self._kserve):
-            names.update(name for name, _ in log.models)
-        summaries = [summary for name in names for summary in self._summarize_logs(name)]
-        for summary in summaries:
-            summary.grouped_by = self.selection.by
-            if self.selection.by and summary.group is None:
-                summary.notes.append("--by splits only JSON lines, so these are shown whole.")
-        wants_every_route = (self.selection.by or "").lower() == "route"
-        routes = self._json.route_summaries()
-        summaries += worth_showing(routes, [] if wants_every_route else summaries)
-        summaries = add_verdicts(summaries) + summarize_scrape(self.scrape)
-        return sorted(
-            summaries, key=lambda each: (not each.inference, each.model, each.group or "")
-        )
-
-    def _summarize_logs(self, name: str) -> list[Summary]:
-        """Summarize a model from the most detailed format that has nearly all of its requests."""
-        candidates = {
-            self._json.source: self._json.summaries(name),
-            self._latency.source: self._latency.summaries(name),
-            self._kserve.source: self._summarize_kserve(name),
-            "TorchServe's logs": summarize_torchserve(self._torchserve, name),
-        }
-        source, notes = choose_source(candidates)
-        summaries = candidates[source]
-        if notes:
-            summaries[0].notes += notes
-        if name == OTHER:
-            for summary in summaries:
-                summary.notes.append("These are the models past the limit on names, together.")
-        return summaries
-
-    def _summarize_kserve(self, name: str) -> list[Summary]:
-        summaries = self._kserve.summaries(name, total_name="all steps")
-        if not summaries or self._repeats_kserve(self._json) or self._repeats_kserve(self._latency):
-            return []
-        summaries[0].notes.append(
-            "KServe logs no model, no failed request and no time outside steps."
-        )
-        return summaries
-
-    def _repeats_kserve(self, log: LogStatistics) -> bool:
-        """Tell whether `log` has the same requests as KServe's lines, which name no model."""
-        shared_ids = log.first_ids & self._kserve.first_ids - {KSERVE_NO_ID}
-        return bool(shared_ids) and log.request_count() >= 0.9 * self._kserve.request_count()
+        found = logged_traffic(self._log, self._torchserve, self.selection.by)
+        found += scrape_traffic(self.scrape)
+        return sorted(found, key=lambda each: (not each.inference, each.model, each.group or ()))
 
 
 def _ends_inside_app_value(prefix: str) -> bool:

@@ -20,6 +20,7 @@ from ..._core.labels import UNKNOWN_MODEL
 from ..._store import histograms
 from ..errors import CommandError, LimitError
 from ..model.request import MAX_NAME_LENGTH, Model
+from ..model.times import Bucket
 
 STEP_DURATION = "stepwatch_step_duration_seconds"
 STEP_SHARED = "stepwatch_step_shared_seconds"
@@ -50,9 +51,6 @@ TORCHSERVE_COUNTERS = (TORCHSERVE_REQUESTS, TORCHSERVE_LATENCY, TORCHSERVE_QUEUE
 
 ACCEPT = "text/plain; exponential=1, */*; q=0.1"
 """Asks Stepwatch to add its exponential buckets, as comments. Other servers ignore it."""
-
-Bar = tuple[float, float, float]
-"""A bucket's lower bound, its upper bound and its own count."""
 
 # A server's default limits allow fewer than this.
 _MAX_SERIES = 100_000
@@ -123,7 +121,7 @@ class Series:
     bucket_counts: "array[float]" = field(default_factory=lambda: array("d"))
     bucket_samples: "array[int]" = field(default_factory=lambda: array("I"))
     # The exponential buckets' numbers and counts, in no order. A bucket may come several times.
-    exponential_buckets: "array[int]" = field(default_factory=lambda: array("h"))
+    exponential_numbers: "array[int]" = field(default_factory=lambda: array("h"))
     exponential_counts: "array[float]" = field(default_factory=lambda: array("d"))
 
     def add_bucket(self, bound: float, count: float, samples: int = 1) -> bool:
@@ -178,13 +176,13 @@ class Series:
             count=self.count and max(self.count - (earlier.count or 0.0), 0.0),
             sum=self.sum and max(self.sum - (earlier.sum or 0.0), 0.0),
             bucket_counts=array("d", [count - before.get(bound, 0.0) for bound, count in buckets]),
-            exponential_buckets=self.exponential_buckets + earlier.exponential_buckets,
+            exponential_numbers=self.exponential_numbers + earlier.exponential_numbers,
             exponential_counts=self.exponential_counts
             + array("d", map(neg, earlier.exponential_counts)),
         )
 
 
-def exponential_bars(series: Sequence[Series], buckets_per_bar: int = 1) -> list[Bar]:
+def exponential_buckets(series: Sequence[Series], buckets_per_bar: int = 1) -> list[Bucket]:
     """Return the exponential buckets of some histograms together, without the empty ones.
 
     Each is 2.2% wide, apart from the one from zero to a microsecond. There are none unless they
@@ -192,7 +190,7 @@ def exponential_bars(series: Sequence[Series], buckets_per_bar: int = 1) -> list
     """
     counts: defaultdict[int, float] = defaultdict(float)
     for each in series:
-        for bucket, count in zip(each.exponential_buckets, each.exponential_counts, strict=True):
+        for bucket, count in zip(each.exponential_numbers, each.exponential_counts, strict=True):
             counts[bucket + -bucket % buckets_per_bar] += count
     bound, zero = histograms.upper_bound, histograms.ZERO_BUCKET
     bars = [
@@ -205,7 +203,7 @@ def exponential_bars(series: Sequence[Series], buckets_per_bar: int = 1) -> list
     return bars if abs(sum(count for *_, count in bars) - whole) <= whole / 1000 else []
 
 
-def classic_bars(series: Sequence[Series]) -> list[Bar]:
+def classic_buckets(series: Sequence[Series]) -> list[Bucket]:
     """Return the classic buckets of some histograms together, without the empty ones and +Inf."""
     all_buckets = [each.buckets() for each in series]
     bars = []
@@ -271,9 +269,9 @@ class Scrape:
             series = self.series.setdefault(key, Series())
             self._bucket_count += series.add(theirs)
             if self._exponential_count < _MAX_EXPONENTIAL_BUCKETS:
-                series.exponential_buckets.extend(theirs.exponential_buckets)
+                series.exponential_numbers.extend(theirs.exponential_numbers)
                 series.exponential_counts.extend(theirs.exponential_counts)
-                self._exponential_count += len(theirs.exponential_buckets)
+                self._exponential_count += len(theirs.exponential_numbers)
         self._check_size()
         return self
 
@@ -287,7 +285,7 @@ class Scrape:
         series = self.series.get(_series_key(start[1], rest[1]))  # Its samples come first.
         if series and self._exponential_count < _MAX_EXPONENTIAL_BUCKETS:
             numbers = rest[2].replace(":", " ").split()
-            series.exponential_buckets.extend(map(int, numbers[::2]))
+            series.exponential_numbers.extend(map(int, numbers[::2]))
             series.exponential_counts.extend(map(float, numbers[1::2]))
             self._exponential_count += len(numbers) // 2
         return True

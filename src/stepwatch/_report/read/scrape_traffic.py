@@ -1,304 +1,264 @@
-"""Turns a scrape's series into a summary for each model."""
+"""Turns a scrape's series into each model's `Traffic`."""
 
 from collections import Counter, defaultdict
-from math import sqrt
+from dataclasses import replace
 
 from ..._asgi.paths import is_health_check
-from ..findings.verdict import add_verdicts
+from ..model.notes import Caveat
 from ..model.parts import BEFORE_STEPS, PROXY_QUEUE, QUEUE, SERVER_QUEUE, WORKER, Part, is_step
-from ..model.request import Model
+from ..model.request import OUTPUT_TIMES, Model
+from ..model.times import BucketedTimes
 from ..model.traffic import (
-    OUTPUT_TIMES,
-    QUANTILES,
-    QUEUE_IN_STEPS_NOTE,
+    Extent,
     Outputs,
-    Row,
-    Summary,
-    worth_showing,
+    PartTimes,
+    Source,
+    Traffic,
+    in_request_order,
+    largest_routes,
+    only_mean,
 )
-from .scrape import (
-    BATCH_SIZE,
-    CAUSE_SECONDS,
-    KSERVE_STEPS,
-    OUTPUT_DURATIONS,
-    OUTPUT_TOKENS,
-    PROXY_WAIT,
-    QUEUE_DURATION,
-    REQUEST_DURATION,
-    REQUEST_LOOP_LAG,
-    SERVER_WAIT,
-    STEP_DURATION,
-    STEP_EXCLUDED,
-    STEP_SHARED,
-    TORCHSERVE_LATENCY,
-    TORCHSERVE_QUEUE,
-    TORCHSERVE_REQUESTS,
-    Bar,
-    Scrape,
-    Series,
-    classic_bars,
-    exponential_bars,
-)
+from . import scrape as families
+from .choice import worth_showing
+from .scrape import Scrape, Series, classic_buckets, exponential_buckets
 from .scrape_causes import ServerSignals
-from .waits import WaitTotals
+from .waits import WaitCoverage
+
+_STEPWATCH = Source("metrics", lists_requests=False, can_diagnose=True, shows_loop_lag=True)
+_STEPS_ALONE = Source("metrics", lists_requests=False, extent=Extent.IN_STEPS)
+_KSERVE = Source("KServe's metrics", lists_requests=False, extent=Extent.IN_STEPS)
+_TORCHSERVE = Source("TorchServe's metrics", lists_requests=False, has_own_frontend=True)
 
 _BUCKETS_PER_BAR = 8  # A chart's bars are then about as wide as those from logs.
-
-# One model's series, by family and then by step or outcome. A family with neither has the key "".
-# An outcome is followed by a space and, for requests with no named model, by their route.
-_Families = defaultdict[str, dict[str, Series]]
+_NEGLIGIBLE_WAITS = 0.1  # Of the time in the app. With no more, its percentiles are the total's.
 
 
-def summarize_scrape(scrape: Scrape) -> list[Summary]:
-    """Return a summary of each model that has served a request or run a step."""
-    models: dict[Model, _Families] = defaultdict(lambda: defaultdict(dict))
-    causes: dict[Model, dict[tuple[str, str], float]] = defaultdict(dict)
-    for key, series in scrape.series.items():
-        if key.family == CAUSE_SECONDS:
-            causes[key.model][key.label, key.second_label] = series.sum or 0.0
-        elif key.family == REQUEST_DURATION:
-            if key.model[0] or not is_health_check(key.second_label):
-                models[key.model][key.family][f"{key.label} {key.second_label}"] = series
-        else:
-            models[key.model][key.family][key.label] = series
+class _ModelSeries(defaultdict[str, dict[tuple[str, str], Series]]):
+    """One model's series, by family and then by the two labels of their `SeriesKey`."""
+
+    def __init__(self) -> None:
+        super().__init__(dict)
+
+    def single(self, family: str) -> Series:
+        """Return the series of a family that has no labels. It is empty if there is none."""
+        return self[family].get(("", "")) or Series()
+
+
+def scrape_traffic(scrape: Scrape) -> list[Traffic]:
+    """Return the traffic of each model that has served a request or run a step."""
+    models: defaultdict[Model, _ModelSeries] = defaultdict(_ModelSeries)
+    for (model, family, label, second_label), series in scrape.series.items():
+        if model[0] or family != families.REQUEST_DURATION or not is_health_check(second_label):
+            models[model][family][label, second_label] = series
     signals = ServerSignals(scrape)
     # Stepwatch also exports its requests under KServe's and TorchServe's names. Those are ignored.
-    instrumented = {
-        key.model[0] for key in scrape.series if key.family in (STEP_DURATION, REQUEST_DURATION)
-    }
-    summaries = []
-    for model, families in models.items():
+    own_families = families.STEP_DURATION, families.REQUEST_DURATION
+    instrumented = {key.model[0] for key in scrape.series if key.family in own_families}
+    found = []
+    for model, its_series in models.items():
         if model[0] in instrumented:
-            summaries.append(summary := _stepwatch_summary(model, families))
-            _add_routes(summary, families[REQUEST_DURATION])
-            _add_diagnosis(summary, families, signals, causes[model])
-            summary.outputs = _outputs(families)
+            found.append(_with_evidence(_stepwatch(model, its_series), its_series, signals))
         elif model[0]:
-            summaries += [_kserve_summary(model, families), _torchserve_summary(model, families)]
-    groups = [each for each in summaries if not each.inference and each.requests]
-    served = [
-        each
-        for each in summaries
-        if each.inference and (each.requests or any(row.count for row in each.rows))
-    ]
-    return add_verdicts(served + worth_showing(groups, served))
+            found += [_kserve(model, its_series), _torchserve(model, its_series)]
+    routes = [each for each in found if not each.inference and each.requests]
+    served = [each for each in found if each.inference and (each.requests or each.parts)]
+    return served + worth_showing(routes, served)
 
 
-def _add_routes(summary: Summary, requests: dict[str, Series]) -> None:
-    by_route: defaultdict[str, list[Series]] = defaultdict(list)
-    for key, series in requests.items():
-        if series.count:
-            by_route[key.partition(" ")[2]].append(series)
-    summary.add_routes([_row(route, histograms) for route, histograms in by_route.items()])
-
-
-def _outputs(families: _Families) -> Outputs:
-    times = zip(OUTPUT_TIMES, OUTPUT_DURATIONS, strict=True)
-    rows = [_row(name, [_only_series(families, family)]) for name, family in times]
-    tokens, batches = _only_series(families, OUTPUT_TOKENS), _only_series(families, BATCH_SIZE)
-    counts = (each or 0.0 for each in (tokens.sum, batches.count, batches.sum))
-    return Outputs([row for row in rows if row.count], *counts)
-
-
-def _add_diagnosis(
-    summary: Summary,
-    families: _Families,
-    signals: ServerSignals,
-    causes: dict[tuple[str, str], float],
-) -> None:
-    """Add the evidence, and put the waits before the app into the rows and the total."""
-    summary.inference = bool(summary.model[0])
-    total = summary.total
-    if not (summary.requests and total and total.mean):
-        return
-    proxy, server = _only_series(families, PROXY_WAIT), _only_series(families, SERVER_WAIT)
-    waits = WaitTotals(
-        # Health checks are among the waits of requests with no model.
-        max(summary.requests, proxy.count or 0, server.count or 0),
-        *(value or 0.0 for each in (proxy, server) for value in (each.count, each.sum)),
-    )
-    proxy_row, server_row = _row(PROXY_QUEUE, [proxy]), _row(SERVER_QUEUE, [server])
-    proxy_row.self_time, server_row.self_time = waits.means()
-    waits.longest_server_wait = max((low for low, *_ in server_row.histogram), default=0.0)
-    loop_lag = _only_series(families, REQUEST_LOOP_LAG).sum or 0.0
-    summary.evidence = signals.evidence(total, waits, loop_lag, causes)
-    summary.notes += signals.notes() + waits.notes(diagnosed=bool(causes))
-
-    in_app, mean = total.mean, total.mean + sum(waits.means())
-    has_shares = any(row.share is not None for row in summary.rows)
-    for row in summary.rows:
-        row.share = row.share and row.share * in_app / mean
-    for row in (server_row, proxy_row):
-        if row.count:
-            row.share = (row.self_time or 0.0) / mean if has_shares else None
-            summary.rows.insert(0, row)
-    total.mean = mean
-    if mean > 1.1 * in_app:
-        total.quantiles, total.histogram = (None, None, None), []
-        summary.notes.append(
-            "The total has no percentiles: a scrape counts the waits before the app apart from it."
-        )
-
-
-def _stepwatch_summary(model: Model, families: _Families) -> Summary:
-    by_outcome = families[REQUEST_DURATION]
+def _stepwatch(model: Model, series: _ModelSeries) -> Traffic:
     outcomes: Counter[str] = Counter()
-    for key, series in by_outcome.items():
-        if series.count:
-            outcomes[key.partition(" ")[0]] += int(series.count)
-    requests = sum(outcomes.values())
-    queue = _only_series(families, QUEUE_DURATION)
-    rows = _rows([*families[STEP_DURATION].items(), (QUEUE, queue)], requests)
+    by_route: defaultdict[str, list[Series]] = defaultdict(list)
+    for (outcome, route), histogram in series[families.REQUEST_DURATION].items():
+        if histogram.count:
+            outcomes[outcome] += int(histogram.count)
+            by_route[route].append(histogram)
+    requests = outcomes.total()
+    histograms: dict[Part, Series] = {
+        step: histogram for (step, _), histogram in series[families.STEP_DURATION].items()
+    }
+    parts = _parts(histograms | {QUEUE: series.single(families.QUEUE_DURATION)}, requests)
+    traffic = Traffic(_STEPS_ALONE, model, inference=bool(model[0]), outputs=_outputs(series))
     if not requests:
-        note = "These steps ran outside requests, or in other models' requests."
-        return Summary(model, "metrics", rows=rows, notes=[note])
+        traffic = replace(traffic, parts=in_request_order(parts))
+        return traffic.with_notes(Caveat.STEPS_WITHOUT_REQUESTS())
 
-    # In Stepwatch, TorchServe's queue counter is the time before steps plus the queue. It covers
-    # only successful requests, so the queue can be subtracted only if none failed or none waited.
-    successes = outcomes.get("ok", 0)
-    microseconds = _only_series(families, TORCHSERVE_QUEUE).sum
-    if microseconds is not None and successes and (successes == requests or not queue.sum):
-        seconds = max(microseconds / 1e6 - (queue.sum or 0.0), 0.0)
-        if seconds:
-            mean = seconds / successes
-            rows.append(Row(BEFORE_STEPS, successes, mean, self_time=seconds / requests))
-
-    is_exact = _use_self_times(rows, families, requests)
-    total = _row("total", list(by_outcome.values()))
-    summary = Summary(model, "metrics", requests, outcomes, total, rows)
-    if not any(row.estimated for row in (total, *rows)):  # The note on estimates says it too.
-        summary.notes.append("Only logs explain the tail.")
-    if (_only_series(families, STEP_EXCLUDED).sum or 0.0) > 0.01 * summary.seconds:
-        summary.notes.append(QUEUE_IN_STEPS_NOTE)
-    if is_exact or _scale_batched_steps(summary, _only_series(families, BATCH_SIZE)):
-        summary.add_remainder_and_shares(total.mean or 0.0)
-    return summary
-
-
-def _use_self_times(rows: list[Row], families: _Families, requests: int) -> bool:
-    """Correct the rows by the counters of shared and excluded time. Tell whether there are any."""
-    by_step = {"" if row.part is QUEUE else row.part: row for row in rows}
-    for family, sign in ((STEP_SHARED, 1), (STEP_EXCLUDED, -1)):
-        for step, series in families[family].items():
-            if step not in by_step and sign > 0:  # Its samples are under another model.
-                by_step[step] = Row(step, self_time=0.0)
-                rows.append(by_step[step])
-            if row := by_step.get(step):
-                change = sign * (series.sum or 0.0) / requests
-                row.self_time = max((row.self_time or 0.0) + change, 0.0)
-    return bool(families[STEP_SHARED] or families[STEP_EXCLUDED])
+    total = _times(*series[families.REQUEST_DURATION].values())
+    routes = {route: times for route, each in by_route.items() if (times := _times(*each))}
+    traffic = replace(
+        traffic,
+        source=_STEPWATCH,
+        requests=requests,
+        outcomes=outcomes,
+        routes=largest_routes(routes),
+        total=total,
+        in_app=total,
+        parts=_with_self_times(parts + _before_steps(series, outcomes), series, requests),
+    )
+    # The note on estimates says this too.
+    if not any(times and times.estimated for times in (total, *(each.times for each in parts))):
+        traffic = traffic.with_notes(Caveat.NO_TAIL_IN_SCRAPE())
+    if (series.single(families.STEP_EXCLUDED).sum or 0.0) > 0.01 * traffic.seconds:
+        traffic = traffic.with_notes(Caveat.QUEUE_IN_STEPS())
+    if series[families.STEP_SHARED] or series[families.STEP_EXCLUDED]:
+        return traffic.with_remainder_and_shares()
+    return _with_estimated_shares(traffic)
 
 
-def _scale_batched_steps(summary: Summary, batch_sizes: Series) -> bool:
-    """Count a batch's steps once for each of its requests, and tell whether shares can be given.
+def _before_steps(series: _ModelSeries, outcomes: Counter[str]) -> list[PartTimes]:
+    """Return the time before steps, where it can be derived.
+
+    In Stepwatch, TorchServe's queue counter is the time before steps plus the queue. It covers
+    only successful requests, so the queue can be subtracted only if none failed or none waited.
+    """
+    successes, queue = outcomes["ok"], series.single(families.QUEUE_DURATION).sum or 0.0
+    seconds = (series.single(families.TORCHSERVE_QUEUE).sum or 0.0) / 1e6 - queue
+    if seconds <= 0 or not successes or (queue and successes < outcomes.total()):
+        return []
+    times = BucketedTimes(successes, seconds / successes)
+    return [PartTimes(BEFORE_STEPS, times, seconds / outcomes.total())]
+
+
+def _with_self_times(
+    parts: list[PartTimes], series: _ModelSeries, requests: int
+) -> list[PartTimes]:
+    """Correct the parts by the counters of shared and excluded time. With no step, the queue's."""
+    by_part = {each.part: each for each in parts}
+    for family, sign in ((families.STEP_SHARED, 1), (families.STEP_EXCLUDED, -1)):
+        for (step, _), counter in series[family].items():
+            part = step or QUEUE
+            if part not in by_part and sign > 0:  # Its samples are under another model.
+                by_part[part] = PartTimes(part, None)
+            if each := by_part.get(part):
+                corrected = (each.self_time or 0.0) + sign * (counter.sum or 0.0) / requests
+                by_part[part] = each._replace(self_time=max(corrected, 0.0))
+    return in_request_order(by_part.values())
+
+
+def _with_estimated_shares(traffic: Traffic) -> Traffic:
+    """Give shares without those counters, counting a batch's steps once for each of its requests.
 
     A scrape of release 0.1.0 does not say which steps ran for batches, so they are taken to be
     those that ran about as often as there were batches.
     """
-    batches, batched_requests = batch_sizes.count or 0.0, batch_sizes.sum or 0.0
+    batches, batched_requests = traffic.outputs.batches, traffic.outputs.batched_requests
     if not batches or batched_requests <= batches:
-        return True
+        return traffic.with_remainder_and_shares()
     # The counts can differ a little, because a scrape can come while a batch is running.
     margin = min(1 + batches / 20, (batched_requests - batches) / 2)
-    rows = [
-        row
-        for row in summary.rows
-        if is_step(row.part) and abs((row.count or 0) - batches) < margin
+    batched = [p.part for p in traffic.parts if is_step(p.part) and abs(p.runs - batches) < margin]
+    if not batched:
+        return traffic.with_notes(Caveat.BATCHED_STEPS_UNKNOWN())
+    size = batched_requests / batches
+    parts = [
+        each._replace(self_time=(each.self_time or 0.0) * size) if each.part in batched else each
+        for each in traffic.parts
     ]
-    if not rows:
-        summary.notes.append(
-            "A scrape does not tell which steps ran in batches, so it gives no shares."
+    note = Caveat.BATCHED_STEPS_ESTIMATED(steps=", ".join(map(str, batched)), size=size)
+    return replace(traffic, parts=parts).with_notes(note).with_remainder_and_shares()
+
+
+def _with_evidence(traffic: Traffic, series: _ModelSeries, signals: ServerSignals) -> Traffic:
+    """Add the evidence, and put the waits before the app into the parts and the total."""
+    in_app = traffic.total
+    if not (isinstance(in_app, BucketedTimes) and in_app.mean):
+        return traffic
+    proxy, server = series.single(families.PROXY_WAIT), series.single(families.SERVER_WAIT)
+    counts = proxy.count or 0.0, server.count or 0.0
+    # Health checks are among the waits of requests with no model.
+    coverage = WaitCoverage(max(traffic.requests or 0, *counts), *counts)
+    proxy_wait, server_wait = _mean_waits(proxy, server, coverage)
+    lag = series.single(families.REQUEST_LOOP_LAG).sum or 0.0
+    loop = signals.loop_evidence(in_app, _times(server), lag)
+    causes = {key: each.sum or 0.0 for key, each in series[families.CAUSE_SECONDS].items()}
+    notes = signals.notes() + coverage.notes(diagnosed=bool(causes))
+
+    total = replace(in_app, mean=in_app.mean + proxy_wait + server_wait)
+    if proxy_wait + server_wait > _NEGLIGIBLE_WAITS * in_app.mean:
+        total = replace(total, buckets=(), bars=())
+        notes.append(Caveat.TOTAL_WITHOUT_PERCENTILES())
+    has_shares = any(each.share is not None for each in traffic.parts)
+    waits = [
+        PartTimes(phase, times, seconds, seconds / total.mean if has_shares else None)
+        for phase, each, seconds in (
+            (PROXY_QUEUE, proxy, proxy_wait),
+            (SERVER_QUEUE, server, server_wait),
         )
-        return False
-    mean_size = batched_requests / batches
-    for row in rows:
-        row.self_time = (row.self_time or 0.0) * mean_size
-    summary.notes.append(
-        f"The shares are estimates: {', '.join(row.name for row in rows)} ran once a batch, and "
-        f"counts for each of a batch's {mean_size:.1f} requests."
+        if (times := _times(each))
+    ]
+    scale = in_app.mean / total.mean
+    return replace(
+        traffic.with_notes(*notes),
+        total=total,
+        parts=waits
+        + [each._replace(share=each.share and each.share * scale) for each in traffic.parts],
+        loop=loop,
+        causes=signals.cause_evidence(loop, causes, proxy_wait, server_wait) if causes else None,
     )
-    return True
 
 
-def _kserve_summary(model: Model, families: _Families) -> Summary:
-    steps: list[tuple[Part, Series]] = [
-        (step, _only_series(families, family)) for family, step in KSERVE_STEPS.items()
+def _mean_waits(proxy: Series, server: Series, coverage: WaitCoverage) -> tuple[float, float]:
+    """Return the mean request's wait in a proxy, and at the server.
+
+    The measured waits at the server stand for the rest. A request with no proxy's header may have
+    passed no proxy, so other requests' headers say nothing of it.
+    """
+    at_server = (server.sum or 0.0) / server.count if server.count else 0.0
+    # Where the server's wait is unknown, the header's figure includes it.
+    counted_twice = max(coverage.proxy_count - coverage.server_count, 0) * at_server
+    return max((proxy.sum or 0.0) - counted_twice, 0.0) / coverage.requests, at_server
+
+
+def _outputs(series: _ModelSeries) -> Outputs:
+    histograms = zip(OUTPUT_TIMES, map(series.single, families.OUTPUT_DURATIONS), strict=True)
+    batch_sizes = series.single(families.BATCH_SIZE)
+    return Outputs(
+        {name: times for name, histogram in histograms if (times := _times(histogram))},
+        tokens=series.single(families.OUTPUT_TOKENS).sum or 0.0,
+        batches=batch_sizes.count or 0.0,
+        batched_requests=batch_sizes.sum or 0.0,
+    )
+
+
+def _kserve(model: Model, series: _ModelSeries) -> Traffic:
+    steps: dict[Part, Series] = {
+        step: series.single(family) for family, step in families.KSERVE_STEPS.items()
+    }
+    requests = int(max(histogram.count or 0 for histogram in steps.values()))
+    parts = _parts(steps, requests)
+    traffic = Traffic(_KSERVE, model, requests, parts=parts, notes=[Caveat.KSERVE_SCRAPE()])
+    return traffic.with_shares(sum(each.self_time or 0.0 for each in parts))
+
+
+def _torchserve(model: Model, series: _ModelSeries) -> Traffic:
+    requests, latency, queue = (series.single(each).sum for each in families.TORCHSERVE_COUNTERS)
+    traffic = Traffic(_TORCHSERVE, model, int(requests or 0))
+    if not (requests and latency):
+        return traffic
+    total, parts = BucketedTimes(None, latency / 1e6 / requests), []
+    if queue is not None:
+        wait = min(queue, latency) / 1e6 / requests
+        parts = [only_mean(QUEUE, wait), only_mean(WORKER, total.mean - wait)]
+    traffic = replace(traffic, total=total, in_app=total, parts=parts)
+    return traffic.with_shares(total.mean).with_notes(Caveat.TORCHSERVE_SCRAPE())
+
+
+def _parts(histograms: dict[Part, Series], requests: int) -> list[PartTimes]:
+    """Return each part that ran, with all of its time as self time."""
+    return [
+        PartTimes(part, times, (histogram.sum or 0.0) / (requests or 1))
+        for part, histogram in histograms.items()
+        if (times := _times(histogram))
     ]
-    requests = int(max(series.count or 0 for _, series in steps))
-    rows = _rows(steps, requests)
-    note = "KServe counts no errors and times only its steps, so shares are of the steps' time."
-    summary = Summary(model, "KServe's metrics", requests, rows=rows, notes=[note])
-    summary.compute_shares(sum(row.self_time or 0.0 for row in rows))
-    return summary
 
 
-def _torchserve_summary(model: Model, families: _Families) -> Summary:
-    requests = _only_series(families, TORCHSERVE_REQUESTS).sum
-    latency = _only_series(families, TORCHSERVE_LATENCY).sum
-    queue = _only_series(families, TORCHSERVE_QUEUE).sum
-    summary = Summary(model, "TorchServe's metrics", int(requests or 0))
-    if requests and latency:
-        mean = latency / 1e6 / requests
-        summary.total = Row("total", mean=mean)
-        if queue is not None:
-            wait = min(queue, latency) / 1e6 / requests
-            summary.rows = [
-                Row(QUEUE, mean=wait, self_time=wait),
-                Row(WORKER, mean=mean - wait, self_time=mean - wait),
-            ]
-        summary.compute_shares(mean)
-        summary.notes.append(
-            "TorchServe counts a failed request as taking no time, in these means."
-        )
-    return summary
-
-
-def _only_series(families: _Families, family: str) -> Series:
-    """Return the series of a family that has no step or outcome. It is empty if there is none."""
-    return families[family].get("") or Series()
-
-
-def _rows(parts: list[tuple[Part, Series]], requests: int) -> list[Row]:
-    """Return a row for each part that ran, with all of its time as self time."""
-    rows = [_row(part, [series]) for part, series in parts]
-    for row in rows:
-        row.self_time = (row.mean or 0.0) * (row.count or 0) / (requests or 1)
-    return [row for row in rows if row.count]
-
-
-def _row(part: Part, histograms: list[Series]) -> Row:
-    """Return the figures of one or more histograms together."""
+def _times(*histograms: Series) -> BucketedTimes | None:
+    """Return one or more histograms together, or None if they are empty."""
     count = sum(each.count or 0.0 for each in histograms)
     if count < 1 or any(each.sum is None for each in histograms):
-        return Row(part)
-    narrow = exponential_bars(histograms)
-    if narrow:
-        bars, ranked = exponential_bars(histograms, _BUCKETS_PER_BAR), _at_their_middles(narrow)
-        highest_rank = sum(height for *_, height in narrow)
-    else:
-        bars = ranked = classic_bars(histograms)
-        highest_rank = count
-    return Row(
-        part,
-        count=int(count),
-        mean=sum(each.sum or 0.0 for each in histograms) / count,
-        quantiles=tuple(_value_at_rank(ranked, each * highest_rank) for each in QUANTILES),
-        estimated=not narrow,
-        buckets=narrow or bars,
-        # The chart's axis is logarithmic, so the first bar cannot start at zero.
-        histogram=[(low or high / 2, high, height) for low, high, height in bars],
-    )
-
-
-def _at_their_middles(bars: list[Bar]) -> list[Bar]:
-    """Put each bucket's values at its middle, which is within 1.1% of every one of them."""
-    return [(middle := sqrt(low * high), middle, count) for low, high, count in bars]
-
-
-def _value_at_rank(bars: list[Bar], rank: float) -> float | None:
-    """Interpolate within a bucket, as Prometheus does. Past the last bound, return None."""
-    for low, high, count in bars:
-        if rank <= count:
-            return low + (high - low) * rank / count
-        rank -= count
-    return None
+        return None
+    mean = sum(each.sum or 0.0 for each in histograms) / count
+    if narrow := exponential_buckets(histograms):
+        bars = exponential_buckets(histograms, _BUCKETS_PER_BAR)
+        return BucketedTimes(int(count), mean, narrow, bars)
+    classic = classic_buckets(histograms)
+    return BucketedTimes(int(count), mean, classic, classic, estimated=True)

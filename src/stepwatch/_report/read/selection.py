@@ -57,20 +57,13 @@ class Selection:
     Args:
         by: A label, or one of `_KEYS`.
         since, until: In Unix time.
-        for_timeline: Whether the times of all lines are wanted, though no period is.
     """
 
     def __init__(
-        self,
-        by: str | None = None,
-        since: float | None = None,
-        until: float | None = None,
-        *,
-        for_timeline: bool = False,
+        self, by: str | None = None, since: float | None = None, until: float | None = None
     ) -> None:
         self.by = by and by.strip()
         self.has_period = since is not None or until is not None
-        self.wants_times = self.has_period or for_timeline
         self._since, self._until = -inf if since is None else since, inf if until is None else until
         if self._since >= self._until:
             raise CommandError("--since must be earlier than --until.")

@@ -6,7 +6,7 @@ from functools import reduce
 from itertools import product
 
 from .scrape import Scrape, Series
-from .scrape_traffic import summarize_scrape
+from .scrape_traffic import scrape_traffic
 
 _MAX_SERVERS = 1000
 _MAX_SIZE = 2_000_000  # Of the scrapes that are kept apart, in the units of `Scrape.size`.
@@ -18,7 +18,7 @@ _match_start = re.compile(
 
 
 @dataclass
-class _Snapshot:
+class _MarkedScrape:
     """One scrape, and what it shows of its server: the host's name, and when that started."""
 
     source_name: str
@@ -26,7 +26,7 @@ class _Snapshot:
     marks: dict[str, str] = field(default_factory=dict)
     first_type_line: str = ""
 
-    def follows(self, earlier: "_Snapshot") -> bool:
+    def follows(self, earlier: "_MarkedScrape") -> bool:
         """Tell whether this is the same server, with no restart, at the same time or later."""
         shared = self.marks.keys() & earlier.marks.keys()
         is_same = bool(shared) and all(self.marks[each] == earlier.marks[each] for each in shared)
@@ -34,11 +34,11 @@ class _Snapshot:
             return False
         if self.shares_start_with(earlier):
             return True
-        # After a restart, a host's counts can have outgrown the earlier ones, but seldom in step.
+        # After a restart, the counts can have outgrown the earlier ones, but seldom every bucket.
         now = self.scrape.series
         return all(_has_grown(old, now.get(key, old)) for key, old in earlier.scrape.series.items())
 
-    def shares_start_with(self, other: "_Snapshot") -> bool:
+    def shares_start_with(self, other: "_MarkedScrape") -> bool:
         return bool(self.marks.keys() & other.marks.keys() - {"hostname"})
 
 
@@ -51,20 +51,20 @@ def _has_grown(old: Series, new: Series) -> bool:
 
 
 @dataclass
-class _Server:
+class _ScrapedServer:
     """The earliest and the latest scrape of a server."""
 
-    first: _Snapshot
-    last: _Snapshot
+    first: _MarkedScrape
+    last: _MarkedScrape
 
-    def take(self, snapshot: _Snapshot) -> bool:
+    def take(self, marked: _MarkedScrape) -> bool:
         """Take a scrape if it is of this server, and tell whether it was."""
-        if snapshot.follows(self.last):
-            self.last = snapshot
-        elif self.first.follows(snapshot):
-            self.first = snapshot
+        if marked.follows(self.last):
+            self.last = marked
+        elif self.first.follows(marked):
+            self.first = marked
         else:
-            return snapshot.follows(self.first) and self.last.follows(snapshot)
+            return marked.follows(self.first) and self.last.follows(marked)
         return True
 
     def traffic(self) -> tuple[Scrape, str]:
@@ -75,7 +75,7 @@ class _Server:
         names = " and ".join(dict.fromkeys([first.source_name, last.source_name]))
         are = "are" if first.shares_start_with(last) else "seem to be"
         opening = f"The scrapes in {names} {are} of one server"
-        if summarize_scrape(between := last.scrape.minus(first.scrape)):
+        if scrape_traffic(between := last.scrape.minus(first.scrape)):
             return between, f"{opening}, so this is what happened between them."
         return last.scrape, f"{opening}, with no request between them, so one counts."
 
@@ -84,37 +84,37 @@ class Servers:
     """Reads scrapes. Those of different servers add up, and those of one are subtracted."""
 
     def __init__(self) -> None:
-        self._servers: list[_Server] = []
-        self._current = _Snapshot("")
+        self._servers: list[_ScrapedServer] = []
+        self._current = _MarkedScrape("")
         self._settled = Scrape()  # The servers that no further scrape is matched with.
         self._result: tuple[Scrape, list[str]] | None = None
 
     def start_source(self, name: str) -> None:
-        self._end_snapshot()
+        self._end_scrape()
         self._current.source_name = name
 
     def read_line(self, line: str) -> bool:
         """Add a line for which `is_scrape_line` holds, and tell whether its metric is known."""
-        snapshot = self._current
+        marked = self._current
         if line.startswith("# TYPE"):
-            if line == snapshot.first_type_line:  # Another scrape was appended to the file.
-                self._end_snapshot()
+            if line == marked.first_type_line:  # Another scrape was appended to the file.
+                self._end_scrape()
             self._current.first_type_line = self._current.first_type_line or line
             return self._current.scrape.read_line(line)
-        is_known = snapshot.scrape.read_line(line)
-        if is_known and "hostname" not in snapshot.marks and (host := _find_hostname(line)):
-            snapshot.marks["hostname"] = host[1]
-        elif not is_known and len(snapshot.marks) < 20 and (start := _match_start(line)):
-            snapshot.marks.setdefault(start[1], start[2])
+        is_known = marked.scrape.read_line(line)
+        if is_known and "hostname" not in marked.marks and (host := _find_hostname(line)):
+            marked.marks["hostname"] = host[1]
+        elif not is_known and len(marked.marks) < 20 and (start := _match_start(line)):
+            marked.marks.setdefault(start[1], start[2])
         return is_known
 
-    def _end_snapshot(self) -> None:
-        snapshot, self._current = self._current, _Snapshot(self._current.source_name)
-        if not (snapshot.scrape.series or snapshot.marks):
+    def _end_scrape(self) -> None:
+        marked, self._current = self._current, _MarkedScrape(self._current.source_name)
+        if not (marked.scrape.series or marked.marks):
             return
         self._result = None
-        if not any(server.take(snapshot) for server in self._servers):
-            self._servers.append(_Server(snapshot, snapshot))
+        if not any(server.take(marked) for server in self._servers):
+            self._servers.append(_ScrapedServer(marked, marked))
         while len(self._servers) > 1 and (
             len(self._servers) > _MAX_SERVERS
             or sum(server.last.scrape.size for server in self._servers) > _MAX_SIZE
@@ -128,7 +128,7 @@ class Servers:
         for server, earlier in product(self._servers, [each.last for each in other._servers]):
             if server.first is not server.last or not server.last.follows(earlier):
                 continue
-            between, _ = _Server(earlier, server.last).traffic()
+            between, _ = _ScrapedServer(earlier, server.last).traffic()
             if between.is_recent and server.last.shares_start_with(earlier):
                 server.first = earlier
                 warnings.append(
@@ -144,7 +144,7 @@ class Servers:
 
     def result(self) -> tuple[Scrape, list[str]]:
         """Return the traffic of all servers together, and warnings."""
-        self._end_snapshot()
+        self._end_scrape()
         if self._result is None:
             each = [server.traffic() for server in self._servers]
             scrapes = [self._settled] * bool(self._settled.series) + [scrape for scrape, _ in each]

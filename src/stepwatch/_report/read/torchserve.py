@@ -13,8 +13,9 @@ from urllib.parse import unquote
 
 from ..model.parts import HANDLER, OUTSIDE_STEPS, QUEUE, WORKER
 from ..model.request import MAX_NAME_LENGTH, MAX_SECONDS, LoggedRequest, Model, SecondsByPart
+from ..model.traffic import Extent, Source
+from .request_log import RequestLog, SectionKey
 from .scrape import TORCHSERVE_COUNTERS, TORCHSERVE_LATENCY, TORCHSERVE_REQUESTS
-from .statistics import LogStatistics, MemoryBudget
 
 FRONTEND_FILE, HANDLER_FILE = "ts_metrics.log", "model_metrics.log"
 
@@ -51,7 +52,7 @@ class Channel(Enum):
     """The copy of those two files' lines in standard output and in ts_log.log."""
 
 
-class _Metric(NamedTuple):
+class _MetricLine(NamedTuple):
     name: str
     model: Model
     seconds: float
@@ -61,9 +62,9 @@ class _Metric(NamedTuple):
 class TorchServeLogs:
     """Reads metric lines into a frontend's log and a handler's log for each channel."""
 
-    def __init__(self, budget: MemoryBudget, wanted_id: str | None) -> None:
-        self.frontends = {channel: FrontendLog(budget) for channel in Channel}
-        self.handlers = {channel: HandlerLog(channel, budget, wanted_id) for channel in Channel}
+    def __init__(self, log: RequestLog) -> None:
+        self.frontends = {channel: FrontendLog(log) for channel in Channel}
+        self.handlers = {channel: HandlerLog(channel, log) for channel in Channel}
         self._recent_worker_lines: deque[int] = deque(maxlen=32)
 
     def read_line(self, prefix: str, text: str) -> bool:
@@ -91,13 +92,8 @@ class TorchServeLogs:
             self.frontends[channel].flush()
             self.handlers[channel].flush()
 
-    def model_names(self) -> set[str]:
-        logs = [frontend.by_version for frontend in self.frontends.values()]
-        logs += [handler.statistics for handler in self.handlers.values()]
-        return {name for log in logs for name, _ in log.models}
 
-
-def _parse(text: str, channel: Channel) -> _Metric | None:
+def _parse(text: str, channel: Channel) -> _MetricLine | None:
     """Parse `Name.unit:value|#dimensions|#hostname:...`. None if it is of no use to the report."""
     text, ending = text.rsplit("|#hostname:", 1)
     head, dimensions, *_ = text.split("|#")
@@ -112,7 +108,7 @@ def _parse(text: str, channel: Channel) -> _Metric | None:
     seconds = float(value) * _SECONDS_PER_UNIT.get(unit, 0.0)
     if not 0.0 <= seconds < MAX_SECONDS:
         raise ValueError(value)
-    return _Metric(
+    return _MetricLine(
         _decode(name),
         (_decode(model[1]), _decode(model[2] or "")),
         seconds,
@@ -128,17 +124,16 @@ def _decode(text: str) -> str:
 class FrontendLog:
     """Pairs each request's latency line with its queue line."""
 
-    def __init__(self, budget: MemoryBudget) -> None:
-        self.by_version = LogStatistics(FRONTEND_FILE, budget)
-        # The same requests with a model's versions together, as the handler's log has them.
-        self.by_name = LogStatistics(FRONTEND_FILE, budget)
+    def __init__(self, log: RequestLog) -> None:
+        self.source = Source(FRONTEND_FILE, lists_requests=True, has_own_frontend=True)
+        self._log = log
         self.arrivals: Counter[Model] = Counter()  # Failed requests are among these too.
         self._unpaired_latencies: list[tuple[Model, float]] = []
 
-    def add(self, metric: _Metric) -> bool:
+    def add(self, metric: _MetricLine) -> bool:
         """Add a metric, and tell whether it belongs to a request."""
         if metric.name == TORCHSERVE_REQUESTS:
-            self.arrivals[self.by_version.for_model(metric.model).model] += 1
+            self.arrivals[self._log.section(SectionKey(self.source, metric.model)).key.model] += 1
             return True
         if metric.name == TORCHSERVE_LATENCY:
             self._unpaired_latencies.append((metric.model, metric.seconds))
@@ -161,8 +156,7 @@ class FrontendLog:
         self._unpaired_latencies.clear()
 
     def _add_request(self, model: Model, total: float, parts: SecondsByPart) -> None:
-        self.by_version.add(LoggedRequest("", model, "ok", total, parts, parts))
-        self.by_name.add(LoggedRequest("", (model[0], ""), "ok", total, parts, parts))
+        self._log.add(self.source, LoggedRequest("", model, "ok", total, parts, parts))
 
 
 class HandlerLog:
@@ -172,15 +166,16 @@ class HandlerLog:
     So a request that has it stays open until a name repeats, as when a client reuses its id.
     """
 
-    def __init__(self, channel: Channel, budget: MemoryBudget, wanted_id: str | None) -> None:
-        source = channel.value if channel is Channel.WORKER_OUTPUT else HANDLER_FILE
-        self.statistics = LogStatistics(source, budget, wanted_id)
+    def __init__(self, channel: Channel, log: RequestLog) -> None:
+        name = channel.value if channel is Channel.WORKER_OUTPUT else HANDLER_FILE
+        self.source = Source(name, lists_requests=True, extent=Extent.HANDLER)
+        self._log = log
         # Seconds by metric name, for each model name and request id. The oldest comes first.
         self._pending: dict[tuple[str, str], dict[str, float]] = {}
         self._pending_count = 0
         self._repeats: dict[tuple[str, str], int] = {}  # How many requests of a batch had the id.
 
-    def add(self, metric: _Metric) -> bool:
+    def add(self, metric: _MetricLine) -> bool:
         """Add a metric, and tell whether it belongs to a request."""
         name, request_ids = metric.name, metric.request_ids
         # "null" stands for no request, but a client can also choose it as an id.
@@ -229,4 +224,4 @@ class HandlerLog:
         request = LoggedRequest(request_id, (model_name, ""), None, total, durations, self_times)
         request.add_phases()
         for _ in range(repeats):
-            self.statistics.add(request)
+            self._log.add(self.source, request)

@@ -1,93 +1,97 @@
-"""Summarizes a model from TorchServe's logs, joining the frontend's times with the handler's."""
+"""A model's traffic in TorchServe's logs, joining the frontend's times with the handler's."""
 
 from dataclasses import replace
 
+from ..model.notes import Caveat, without_repeats
 from ..model.parts import OUTSIDE_STEPS, QUEUE, WORKER, is_step
-from ..model.traffic import Summary, choose_source
-from .torchserve import FRONTEND_FILE, Channel, FrontendLog, HandlerLog, TorchServeLogs
+from ..model.traffic import Extent, Traffic
+from .choice import choose_format
+from .log_traffic import LogTraffic
+from .request_log import LogSection
+from .torchserve import Channel, FrontendLog, TorchServeLogs
 
 
-def summarize_torchserve(logs: TorchServeLogs, name: str) -> list[Summary]:
-    """Return the summaries of the model with this name, in which each request counts once."""
-    frontends = {each.value: _frontend_summaries(logs.frontends[each], name) for each in Channel}
-    handlers = {each.value: _handler_summaries(logs.handlers[each], name) for each in Channel}
+def torchserve_traffic(logs: TorchServeLogs, logged: LogTraffic, name: str) -> list[Traffic]:
+    """Return the traffic of the model with this name, in which each request counts once."""
+    frontend_counts = {
+        channel.value: sum(
+            max(log.arrivals[section.key.model], logged.requests([section]))
+            for section in logged.sections(log.source, name)
+        )
+        for channel, log in logs.frontends.items()
+    }
+    handler_counts = {
+        channel.value: logged.requests(logged.sections(log.source, name))
+        for channel, log in logs.handlers.items()
+    }
     # Channels with equal counts are copies of each other, which is not worth a note.
-    frontend_channel, frontend_notes = choose_source(frontends, note_equal_counts=False)
-    handler_channel, handler_notes = choose_source(handlers, note_equal_counts=False)
-    versions, handler = frontends[frontend_channel], handlers[handler_channel]
+    frontend_channel, frontend_notes = choose_format(frontend_counts, note_equal_counts=False)
+    handler_channel, handler_notes = choose_format(handler_counts, note_equal_counts=False)
+    log = logs.frontends[Channel(frontend_channel)]
+    versions = logged.sections(log.source, name)
+    handler_sections = logged.sections(logs.handlers[Channel(handler_channel)].source, name)
+    handlers = [_without_timer_shares(logged.of_section(each)) for each in handler_sections]
 
-    frontend_log = logs.frontends[Channel(frontend_channel)]
-    if handler and (all_versions := frontend_log.by_name.summaries(name)):
-        (frontend,) = all_versions
-        if len(versions) == 1:
-            frontend.model = versions[0].model
-        arrivals = sum(frontend_log.arrivals[version.model] for version in versions)
-        _count_failures(frontend, arrivals)
-        summaries = _join(frontend, handler[0])
+    if handlers and logged.requests(versions):  # The handler's log does not tell versions apart.
+        found = _join(_frontend(log, logged, versions), handlers[0])
     else:
-        summaries = versions + handler
-    if summaries:
-        summaries[0].notes += dict.fromkeys(frontend_notes + handler_notes)
-    return summaries
+        found = [_frontend(log, logged, [version]) for version in versions] + handlers
+    if found:
+        found[0] = found[0].with_notes(*without_repeats(frontend_notes + handler_notes))
+    return found
 
 
-def _frontend_summaries(log: FrontendLog, name: str) -> list[Summary]:
-    summaries = log.by_version.summaries(name)
-    for summary in summaries:
-        _count_failures(summary, log.arrivals[summary.model])
-    return summaries
+def _frontend(log: FrontendLog, logged: LogTraffic, versions: list[LogSection]) -> Traffic:
+    """Return some versions' traffic. A request that arrived but has no latency line is an error."""
+    name, version = versions[0].key.model
+    traffic = logged.of_all(versions, (name, version if len(versions) == 1 else ""))
+    arrivals, finished = (
+        sum(log.arrivals[each.key.model] for each in versions),
+        traffic.requests or 0,
+    )
+    errors = max(arrivals - finished, 0)
+    outcomes = {"ok": finished, "error": errors} if arrivals else None
+    traffic = replace(traffic, requests=finished + errors, outcomes=outcomes)
+    return traffic.with_notes(Caveat.TORCHSERVE_ERRORS()) if errors else traffic
 
 
-def _count_failures(frontend: Summary, arrivals: int) -> None:
-    """Count the requests that arrived, but have no latency line, as errors."""
-    finished = frontend.requests or 0
-    frontend.slowest = []  # Without ids, a list of them would be of no use.
-    frontend.requests = max(arrivals, finished)
-    frontend.outcomes = None
-    if arrivals:
-        frontend.outcomes = {"ok": finished, "error": frontend.requests - finished}
-    if arrivals > finished:
-        frontend.notes.append(
-            "Errors are the requests that have no latency line: they failed, or had not ended."
-        )
+def _without_timer_shares(handler: Traffic) -> Traffic:
+    timers = {
+        part
+        for part, times, self_time, _ in handler.parts
+        if is_step(part) and times and times.mean and not self_time
+    }
+    if not timers:
+        return handler
+    parts = [
+        each._replace(self_time=None, share=None) if each.part in timers else each
+        for each in handler.parts
+    ]
+    return replace(handler, parts=parts).with_notes(Caveat.HANDLER_TIMERS())
 
 
-def _handler_summaries(log: HandlerLog, name: str) -> list[Summary]:
-    summaries = log.statistics.summaries(name, total_name="handler")
-    for summary in summaries:
-        timers = [
-            row for row in summary.rows if is_step(row.part) and row.mean and not row.self_time
-        ]
-        for row in timers:
-            row.self_time = row.share = None
-        if timers:
-            summary.notes.append("The handler's own timers may measure anything, so have no share.")
-    return summaries
-
-
-def _join(frontend: Summary, handler: Summary) -> list[Summary]:
+def _join(frontend: Traffic, handler: Traffic) -> list[Traffic]:
     """Put the handler's parts inside the frontend's total, if both logs cover the same traffic."""
-    assert frontend.total
-    finished = frontend.total.count or 0
+    finished = (frontend.total and frontend.total.count) or 0
     if abs(finished - (handler.requests or 0)) > 0.1 * finished:
-        frontend.notes.append(
-            f"The handler's times in {handler.source} cover other requests, so are shown apart."
-        )
-        return [frontend, handler]
+        return [
+            frontend.with_notes(Caveat.HANDLER_SHOWN_APART(source=handler.source.name)),
+            handler,
+        ]
 
-    rows = [row for row in frontend.rows if row.part is QUEUE]
-    rows += [row for row in handler.rows if row.part is not OUTSIDE_STEPS]
+    parts = [each for each in frontend.parts if each.part is QUEUE]
+    parts += [each for each in handler.parts if each.part is not OUTSIDE_STEPS]
     joined = replace(
         frontend,
-        source=f"{FRONTEND_FILE} and {handler.source}",
-        rows=[replace(row, share=None) for row in rows],
+        source=replace(frontend.source, name=f"{frontend.source.name} and {handler.source.name}"),
+        parts=[each._replace(share=None) for each in parts],
         slowest=handler.slowest,
-        notes=list(dict.fromkeys(frontend.notes + handler.notes)),
+        notes=without_repeats([*frontend.notes, *handler.notes]),
     )
-    if any(row.share is not None for row in handler.rows):
-        joined.add_remainder_and_shares(frontend.total.mean or 0.0)
-    joined.notes.append("Only the handler's log has ids, so the slowest requests lack their queue.")
+    if any(each.share is not None for each in handler.parts):
+        joined = joined.with_remainder_and_shares()
     # If the worker makes the tail, the handler's log tells which part of the worker does.
-    if handler.tail and handler.tail.cause and frontend.tail and frontend.tail.cause is WORKER:
-        joined.tail = replace(handler.tail, noun="handler calls")
-    return [joined]
+    worker_makes_tail = frontend.tail and frontend.tail.growing_part is WORKER
+    if worker_makes_tail and handler.tail and handler.tail.growing_part:
+        joined = replace(joined, tail=replace(handler.tail, extent=Extent.HANDLER))
+    return [joined.with_notes(Caveat.SLOWEST_LACK_QUEUE())]

@@ -1,21 +1,88 @@
-"""The page's two plots: the timeline, and time against a value.
+"""Lays out the charts: distributions, the tail, the timeline, and time against a value."""
 
-The shapes stretch to any width. The labels are HTML, so they keep their size.
-"""
-
-import html
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, floor, log10
 
-from ..findings.sizes import SizeEffect
-from ..formatting import clock_time, date_and_time, duration, number, pluralize, printable
-from ..model.timeline import Timeline
+import numpy as np
 
-_WIDTH, _HEIGHT = 1000, 200  # In the SVG's own units.
+from ..findings.sizes import SizeEffect
+from ..findings.timeline import TimeSlot
+from ..formatting import clock_time, date_and_time, duration, number, pluralize
+from ..model.parts import Part
+from ..model.table import Quantity, RequestTable
+from ..model.times import Times
+from ..model.traffic import Tail
+from ..wording import notes
+from .document import (
+    BarChart,
+    BarLine,
+    ChartBar,
+    Color,
+    DistributionChart,
+    Figure,
+    Plot,
+    SpanBar,
+    Ticks,
+)
+
 _MAX_TICKS = 6
 _DAY = 86400
+_MICROSECOND = 1e-6  # No axis of times starts lower.
+_DOT_GRID = 400, 80  # Dots closer than this grid, across and up, are drawn as one.
 
-Ticks = list[tuple[float, str]]  # Each has a place, as a fraction of its axis, and a label.
+
+class DistributionAxis:
+    """A logarithmic axis that several distributions share, from 10**low to 10**high seconds."""
+
+    def __init__(self, every: Sequence[Times | None]) -> None:
+        bars = [bar for times in every if times for bar in times.histogram()]
+        edges = [edge for bar in bars for edge in bar[:2] if edge >= _MICROSECOND]
+        self._low = floor(log10(min(edges, default=1)))
+        self._high = max(ceil(log10(max(edges, default=1))), self._low + 1)
+        powers = range(self._low + 1, self._high)
+        self._grid = list(map(self._position, powers))
+        labeled = powers[:: 1 + (self._high - self._low) // 8]
+        self.ticks = [(self._position(power), _power_of_ten(power)) for power in labeled]
+
+    def _position(self, power: float) -> float:
+        return (power - self._low) / (self._high - self._low)
+
+    def chart(self, times: Times | None) -> DistributionChart:
+        """Heights are square roots of counts, so that rare times show too."""
+        histogram = times.histogram() if times else []
+        tallest = max((count for *_, count in histogram), default=0)
+        bars = [
+            ChartBar(
+                left=max(self._position(log10(start)), 0.0),
+                width=0.9 * log10(end / start) / (self._high - self._low),
+                height=0.9 * max((count / tallest) ** 0.5, 0.06),
+                title=f"{duration(start)} to {duration(end)}: {count:,.0f}",
+            )
+            for start, end, count in histogram
+        ]
+        return DistributionChart(bars, self._grid)
+
+
+def _power_of_ten(power: int) -> str:
+    """Return the label for 10**power seconds, such as "100 ms"."""
+    unit = min(max(power // 3, -2), 0)
+    return f"{10 ** (power - 3 * unit):,g} {('s', 'ms', 'µs')[-unit]}"
+
+
+def tail_bars(tail: Tail, colors: Mapping[Part, Color]) -> BarChart:
+    """Show the median request and the slowest 1% as two stacked bars."""
+    scale = max(sum(slowest for _, slowest in tail.parts.values()), tail.slowest) or 1
+    lines = []
+    groups = {"median": tail.typical, "slowest 1%": tail.slowest}
+    for index, (label, total) in enumerate(groups.items()):
+        bars, start = [], 0.0
+        for part, times in tail.parts.items():
+            title = f"{part}: {duration(times[index])}"
+            bars.append(SpanBar(start / scale, times[index] / scale, colors.get(part, ""), title))
+            start += times[index]
+        lines.append(BarLine(label, bars, duration(total)))
+    return BarChart(lines)
 
 
 @dataclass
@@ -33,7 +100,7 @@ class _Axis:
             margin = (self.high - self.low) / 30 or 1.0
             self.low, self.high = self.low - margin, self.high + margin
 
-    def place(self, value: float) -> float:
+    def position(self, value: float) -> float:
         if self._is_logarithmic:
             low, high = log10(self.low), log10(self.high)
             return (log10(max(value, self.low)) - low) / (high - low)
@@ -55,83 +122,68 @@ class _Axis:
         return ticks[:: ceil(len(ticks) / _MAX_TICKS) or 1]
 
 
-def timeline(line: Timeline) -> str:
-    """Draw each slot's slowest and mean request, and under them its number of requests."""
-    if len(slots := line.slots()) < 2:
-        return ""
-    start, width = slots[0].start, line.slot_seconds
-    span = slots[-1].start + width - start
-    axis = _time_axis([seconds for slot in slots for seconds in (slot.mean, slot.slowest)])
+def timeline(slots: list[TimeSlot]) -> Figure:
+    """Show each slot's slowest and mean request, and under them its number of requests."""
+    start, slot_seconds = slots[0].start, slots[0].seconds
+    span = slots[-1].start + slot_seconds - start
+    axis = _time_axis(min(slot.mean for slot in slots), max(slot.slowest for slot in slots))
     busiest = max(slot.requests for slot in slots)
     times, counts = [], []
     for slot in slots:
         title = (
-            f"<title>{clock_time(slot.start)}: {pluralize(slot.requests, 'request')}, mean "
-            f"{duration(slot.mean)}, slowest {duration(slot.slowest)}</title>"
+            f"{clock_time(slot.start)}: {pluralize(slot.requests, 'request')}, mean "
+            f"{duration(slot.mean)}, slowest {duration(slot.slowest)}"
         )
-        left, right = (slot.start - start) / span, (slot.start + width - start) / span
-        slowest = _column(left, right, axis.place(slot.slowest), "slowest")
-        times.append(f"<g>{title}{slowest}{_column(left, right, axis.place(slot.mean), 'c0')}</g>")
-        counts.append(_column(left, right, slot.requests / busiest, "requests"))
+        left, width = (slot.start - start) / span, slot_seconds / span
+        times.append(ChartBar(left, width, axis.position(slot.slowest), "slowest", title))
+        times.append(ChartBar(left, width, axis.position(slot.mean), "mean"))
+        counts.append(ChartBar(left, width, slot.requests / busiest, "requests"))
     label = clock_time if span < _DAY else lambda at: date_and_time(at)[:10]
-    ticks = [(place, label(start + place * span)) for place in (0.1, 0.5, 0.9)]
-    return (
-        "<h3>Timeline</h3>"
-        + _plot("".join(times), "time over time", [], _time_ticks(axis))
-        + _plot("".join(counts), "requests", ticks, [(0.6, f"{number(busiest / width)}/s")], "low")
-        + '<p class="note key"><span class="slowest"><i></i>slowest</span>'
-        '<span class="c0"><i></i>mean</span><span class="requests"><i></i>requests</span>'
-        f"In each {duration(width)} from {date_and_time(start)}, by arrival. "
-        "--since and --until show a part.</p>"
+    ticks = [(position, label(start + position * span)) for position in (0.1, 0.5, 0.9)]
+    peak_rate = [(0.6, f"{number(busiest / slot_seconds)}/s")]
+    return Figure(
+        "Timeline",
+        [
+            Plot("time over time", [], _time_ticks(axis), times),
+            Plot("requests", ticks, peak_rate, counts, is_low=True),
+        ],
+        notes.timeline(start, slot_seconds),
+        legend=[(name, name) for name in ("slowest", "mean", "requests")],
     )
 
 
-def time_against_value(effect: SizeEffect) -> str:
-    """Draw a dot for each sampled request."""
-    name = html.escape(printable(effect.name))
-    values = [value for value, _, _ in effect.points]
-    across, up = _Axis(min(values), max(values)), _time_axis([s for _, s, _ in effect.points])
-    kinds = {"c0": "small", "queue": "small, and met a large one", "c1": "large"}
-    dots: dict[str, dict[str, None]] = {css_class: {} for css_class in kinds}
-    for value, seconds, waited in effect.points:
-        css_class = "c1" if value >= effect.threshold else "queue" if waited else "c0"
-        x, y = across.place(value) * _WIDTH, (1 - up.place(seconds)) * _HEIGHT
-        dots[css_class][f"M{x:.0f} {y:.0f}h.01"] = None
-    shapes = "".join(f'<path class="dots {key}" d="{"".join(dots[key])}"/>' for key in kinds)
-    key = "".join(f'<span class="{k}"><i></i>{text}</span>' for k, text in kinds.items() if dots[k])
-    ticks = [(across.place(tick), number(tick)) for tick in across.ticks()]
-    return (
-        f"<h3>Time against <code>{name}</code></h3>"
-        + _plot(shapes, f"time against {name}", ticks, _time_ticks(up))
-        + f'<p class="note key">{key}Each dot is a request. A long log is sampled, in favor of '
-        "rare times.</p>"
+def time_against_value(table: RequestTable, effect: SizeEffect) -> Figure:
+    """Show a dot for each request that has the value."""
+    values, seconds = table.column(Quantity.VALUE, effect.name), table.total
+    known, large = ~np.isnan(values), values >= effect.threshold
+    across = _Axis(values[known].min(), values[known].max())
+    up = _time_axis(seconds[known].min(), seconds[known].max())
+    kinds = [
+        ("c0", "small", known & ~large & ~effect.waited),
+        ("queue", "small, and met a large one", known & effect.waited),
+        ("c1", "large", large),
+    ]
+    dots, (columns, lines) = [], _DOT_GRID
+    for color, _, mask in kinds:
+        points = zip(values[mask].tolist(), seconds[mask].tolist(), strict=True)
+        positions = [(across.position(value), up.position(time)) for value, time in points]
+        by_grid_cell = {(round(x * columns), round(y * lines)): (x, y) for x, y in positions}
+        dots.append((color, list(by_grid_cell.values())))
+    ticks = [(across.position(tick), number(tick)) for tick in across.ticks()]
+    return Figure(
+        f"Time against `{effect.name}`",
+        [Plot(f"time against {effect.name}", ticks, _time_ticks(up), dots=dots)],
+        notes.SCATTER_PLOT,
+        legend=[(color, label) for color, label, mask in kinds if mask.any()],
     )
 
 
-def _time_axis(seconds: list[float]) -> _Axis:
-    return _Axis(max(min(seconds), 1e-6), max(*seconds, 1e-6))
+def _time_axis(shortest: float, longest: float) -> _Axis:
+    return _Axis(max(shortest, _MICROSECOND), max(longest, _MICROSECOND))
 
 
 def _time_ticks(axis: _Axis) -> Ticks:
     return [
-        (axis.place(tick), f"{number(tick)} s" if tick >= 1 else f"{number(tick * 1000)} ms")
+        (axis.position(tick), f"{number(tick)} s" if tick >= 1 else f"{number(tick * 1000)} ms")
         for tick in axis.ticks()
     ]
-
-
-def _column(left: float, right: float, height: float, css_class: str) -> str:
-    return (
-        f'<rect class="{css_class}" x="{left * _WIDTH:.1f}" width="{(right - left) * _WIDTH:.1f}" '
-        f'y="{(1 - height) * _HEIGHT:.0f}" height="{_HEIGHT}"/>'
-    )
-
-
-def _plot(shapes: str, description: str, across: Ticks, up: Ticks, css_class: str = "") -> str:
-    grid = "".join(f"M0 {(1 - place) * _HEIGHT:.1f}H{_WIDTH}" for place, _ in up if not css_class)
-    labels = [f'<span class="y" style="bottom:{at:.1%}">{text}</span>' for at, text in up]
-    labels += [f'<span class="x" style="left:{at:.1%}">{text}</span>' for at, text in across]
-    return (
-        f'<div class="plot {css_class}{" labeled" * bool(across)}">'
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none" role="img" '
-        f'aria-label="{description}"><path d="{grid}"/>{shapes}</svg>{"".join(labels)}</div>'
-    )

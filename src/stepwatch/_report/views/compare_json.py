@@ -4,18 +4,18 @@ from math import isfinite
 from typing import Any
 
 from ..compare.comparison import CONFIDENCE, FALL, RISE, STATISTICS, Change, Comparison
-from ..compare.limits import Check
-from ..model.causes import Blame
+from ..compare.limits import LimitCheck
+from ..compare.verdict import find_change_verdict
 from ..model.parts import Part
-from ..model.traffic import Summary
 from ..wording import compare as wording
-from .report_json import _code_json, _name_and_kind
+from ..wording import notes
+from .report_json import check_json, code_json, identity_json, part_json
 
 VERSION = 1
 
 
-def document(
-    comparisons: list[Comparison], checks: list[Check], warnings: list[str]
+def compare_json(
+    comparisons: list[Comparison], warnings: list[str], checks: list[LimitCheck]
 ) -> dict[str, Any]:
     return {
         "stepwatch_compare": VERSION,
@@ -27,23 +27,14 @@ def document(
     }
 
 
-def check_json(check: Check) -> dict[str, Any]:
-    return {
-        "limit": check.limit.text,
-        **_model_json(check.summary),
-        "result": check.result,
-        "sentence": check.sentence(),
-    }
-
-
 def _comparison_json(comparison: Comparison) -> dict[str, Any]:
-    verdict = wording.verdict(comparison)
+    verdict = find_change_verdict(comparison)
     before, after = (
         {
-            **_model_json(side.summary),
-            "source": side.summary.source,
-            "requests": side.summary.requests,
-            "outcomes": side.summary.outcomes,
+            **identity_json(side.traffic),
+            "source": side.source.name,
+            "requests": side.traffic.requests,
+            "outcomes": side.traffic.outcomes,
         }
         for side in comparison.sides
     )
@@ -53,43 +44,34 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
         "after": after,
         "verdict": {
             "result": verdict.result,
-            "part": None if verdict.part is None else _name_and_kind(verdict.part),
-            "cause": verdict.blame and verdict.blame.cause,
-            **_code_json(verdict.blame or Blame("")),
-            "sentence": verdict.sentence,
+            "part": None if verdict.part is None else part_json(verdict.part),
+            "cause": verdict.site and verdict.site.cause,
+            **code_json(verdict.site),
+            "sentence": wording.verdict(comparison, verdict),
         },
         "extent": comparison.extent.name.lower(),
         "blocked_loop": comparison.blocked_side if comparison.moved_wait else None,
         "total": {name: _change_json(totals.get(name)) for name in STATISTICS},
-        "parts": [_part_json(comparison, part) for part in comparison.parts],
+        "parts": [_part_change_json(comparison, part) for part in comparison.parts],
         "causes": [
             {
                 "cause": name,
-                **_code_json(wording.culprit(comparison, name)),
+                **code_json(comparison.site_of(name)),
                 "per_request": _change_json(change),
             }
             for name, change in comparison.causes.items()
         ],
-        "notes": comparison.notes(),
+        "notes": list(map(notes.sentence, comparison.notes())),
     }
 
 
-def _model_json(summary: Summary) -> dict[str, Any]:
-    name, version = summary.model
-    return {"model_name": name or None, "model_version": version or None, "route": summary.route}
-
-
-def _part_json(comparison: Comparison, part: Part) -> dict[str, Any]:
+def _part_change_json(comparison: Comparison, part: Part) -> dict[str, Any]:
     pair = comparison.durations(part)
-    has_quantiles = pair and pair.before.buckets and pair.after.buckets
-    durations = {
-        name: _change_json(pair.change(q)) if pair and (q is None or has_quantiles) else None
-        for name, q in STATISTICS.items()
-    }
+    changes = pair.changes() if pair else {}
     return {
-        **_name_and_kind(part),
+        **part_json(part),
         "per_request": _change_json(comparison.parts[part]),
-        **durations,
+        **{name: _change_json(changes.get(name)) for name in STATISTICS},
     }
 
 

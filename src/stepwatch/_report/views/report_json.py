@@ -1,41 +1,68 @@
 """The report as JSON. docs/report.md lists the fields."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from ..compare.limits import LimitCheck
+from ..findings import Findings
 from ..findings.sizes import SizeEffect
-from ..model.causes import Blame, LoggedCause, Verdict
+from ..findings.tail import TailVerdict
+from ..findings.verdict import Verdict
+from ..model.causes import CauseShare, CauseSite, LoggedCause
 from ..model.parts import Part, Phase
-from ..model.request import LoggedRequest
-from ..model.traffic import COLUMNS, OUTPUT_TIMES, CauseRow, Outputs, Row, Summary, Tail
+from ..model.request import OUTPUT_TIMES, LoggedRequest
+from ..model.times import QUANTILES, Times
+from ..model.traffic import Outputs, Tail, Traffic
+from ..wording import compare as compare_wording
+from ..wording import notes, terms
+from ..wording import report as wording
 
 VERSION = 1
 
+_CODE_FIELDS = ("step", "route", "function", "file", "line")  # Of a `CauseSite`.
 
-def model_json(summary: Summary) -> dict[str, Any]:
-    total = summary.total
+
+def model_json(findings: Findings) -> dict[str, Any]:
+    traffic = findings.traffic
+    total, outcomes = traffic.total, traffic.outcomes
     return {
-        "model_name": summary.model[0] or None,
-        "model_version": summary.model[1] or None,
-        "route": summary.route,
-        "inference": summary.inference,
-        "group": None if summary.group is None else {summary.grouped_by: summary.group},
-        "verdict": _verdict_json(summary.verdict),
-        "causes": list(map(_cause_json, summary.causes())),
-        "source": summary.source,
-        "requests": summary.requests,
-        "errors": None if summary.outcomes is None else summary.outcomes.get("error", 0),
-        "outcomes": summary.outcomes,
-        "total": total and {"name": total.name, **_figures(total)},
+        **identity_json(traffic),
+        "inference": traffic.inference,
+        "group": traffic.group and dict([traffic.group]),
+        "verdict": _verdict_json(findings.verdict, wording.verdict(findings)),
+        "causes": _causes_json(traffic.causes.mean.shares() if traffic.causes else []),
+        "source": traffic.source.name,
+        "requests": traffic.requests,
+        "errors": None if outcomes is None else outcomes.get("error", 0),
+        "outcomes": outcomes,
+        "total": total and {"name": traffic.source.extent.value, **_times_json(total)},
         "parts": [
-            {**_name_and_kind(row.part), **_figures(row), "share": row.share}
-            for row in summary.rows
+            {**part_json(each.part), **_times_json(each.times), "share": each.share}
+            for each in traffic.parts
         ],
-        **_outputs_json(summary.outputs),
-        "routes": [{"route": r.name, **_figures(r), "share": r.share} for r in summary.routes],
-        "bottleneck": _bottleneck_json(summary),
-        "tail": summary.tail and _tail_json(summary.tail, summary.tail_causes()),
-        "slowest": list(map(request_json, summary.slowest)),
-        "notes": summary.notes,
+        **_outputs_json(traffic.outputs),
+        "routes": [
+            {"route": terms.route_name(each.part), **_times_json(each.times), "share": each.share}
+            for each in (traffic.routes if len(traffic.routes) > 1 else ())
+        ],
+        "bottleneck": _bottleneck_json(findings),
+        "tail": traffic.tail and findings.tail and _tail_json(traffic.tail, findings.tail),
+        "slowest": list(map(request_json, traffic.slowest)),
+        "notes": list(map(notes.sentence, traffic.notes)),
+    }
+
+
+def identity_json(traffic: Traffic) -> dict[str, Any]:
+    name, version = traffic.model
+    return {"model_name": name or None, "model_version": version or None, "route": traffic.route}
+
+
+def check_json(check: LimitCheck) -> dict[str, Any]:
+    return {
+        "limit": check.limit.text,
+        **identity_json(check.traffic),
+        "result": check.result,
+        "sentence": compare_wording.check(check),
     }
 
 
@@ -49,72 +76,80 @@ def request_json(request: LoggedRequest) -> dict[str, Any]:
         "values": request.values or {},
         "parts": [
             {
-                **_name_and_kind(span.part),
-                "start_seconds": span.start,
-                "duration_seconds": span.seconds,
-                "depth": span.depth,
+                **part_json(bar.part),
+                "start_seconds": bar.start,
+                "duration_seconds": bar.seconds,
+                "depth": bar.depth,
             }
-            for span in request.spans()
+            for bar in request.waterfall()
         ],
-        "causes": list(map(_logged_cause_json, request.causes)),
+        "causes": list(map(_logged_cause_json, request.causes or ())),
     }
 
 
-def _verdict_json(verdict: Verdict) -> dict[str, Any]:
+def part_json(part: Part) -> dict[str, str]:
+    return {"name": str(part), "kind": part.kind if isinstance(part, Phase) else "step"}
+
+
+def code_json(site: CauseSite | None) -> dict[str, Any]:
+    return {name: site and getattr(site, name) for name in _CODE_FIELDS}
+
+
+def _verdict_json(verdict: Verdict | TailVerdict, sentence: str) -> dict[str, Any]:
+    site = verdict.culprit.site if verdict.culprit else None
     return {
-        "cause": verdict.cause,
+        "cause": site and site.cause,
         "share": verdict.share,
-        **_code_json(verdict.blame or Blame("")),
-        "sentence": verdict.sentence,
+        **code_json(site),
+        "sentence": sentence,
         "alarm": verdict.alarm,
     }
 
 
-def _cause_json(row: CauseRow) -> dict[str, Any]:
-    return {
-        "cause": row.blame.cause,
-        "mean_seconds": row.seconds,
-        "share": row.share,
-        "estimated": row.estimated,
-        **_code_json(row.blame),
-    }
+def _causes_json(causes: Sequence[CauseShare]) -> list[dict[str, Any]]:
+    return [
+        {
+            "cause": each.site.cause,
+            "mean_seconds": each.seconds,
+            "share": each.share,
+            "estimated": each.estimated,
+            **code_json(each.site),
+        }
+        for each in causes
+    ]
 
 
 def _logged_cause_json(entry: LoggedCause) -> dict[str, Any]:
     return {
         "cause": entry.cause,
-        "root": entry.blame.cause,
+        "root": entry.site.cause,
         "seconds": entry.seconds,
         "during": entry.during,
-        **_code_json(entry.blame),
+        **code_json(entry.site),
         "stack": entry.stack,
     }
 
 
-def _code_json(blame: Blame) -> dict[str, Any]:
-    return {name: getattr(blame, name) for name in ("step", "route", "function", "file", "line")}
-
-
-def _bottleneck_json(summary: Summary) -> dict[str, Any] | None:
-    if row := summary.bottleneck:
-        return {**_name_and_kind(row.part), "sentence": summary.bottleneck_sentence()}
-    if summary.verdict.alarm:
-        return {"name": None, "kind": None, "sentence": summary.bottleneck_sentence()}
+def _bottleneck_json(findings: Findings) -> dict[str, Any] | None:
+    if (part := findings.bottleneck.part) is not None:
+        return {**part_json(part), "sentence": wording.bottleneck(findings)}
+    if findings.verdict.alarm:
+        return {"name": None, "kind": None, "sentence": wording.bottleneck(findings)}
     return None
 
 
-def _tail_json(tail: Tail, causes: list[CauseRow]) -> dict[str, Any]:
+def _tail_json(tail: Tail, verdict: TailVerdict) -> dict[str, Any]:
     return {
-        "verdict": tail.verdict and _verdict_json(tail.verdict),
-        "causes": list(map(_cause_json, causes)),
-        "cause": None if tail.cause is None else str(tail.cause),
-        "sentence": tail.sentence(),
-        "value": tail.size and _size_json(tail.size),
-        "median_seconds": tail.median,
+        "verdict": _verdict_json(verdict, wording.tail_verdict(verdict)),
+        "causes": _causes_json(verdict.causes),
+        "cause": None if verdict.part is None else str(verdict.part),
+        "sentence": wording.tail_by_part(verdict, tail),
+        "value": verdict.size and _size_json(verdict.size),
+        "median_seconds": tail.typical,
         "slowest_seconds": tail.slowest,
         "parts": [
-            {**_name_and_kind(part), "median_seconds": median, "slowest_seconds": slowest}
-            for part, (median, slowest) in tail.parts.items()
+            {**part_json(part), "median_seconds": typical, "slowest_seconds": slowest}
+            for part, (typical, slowest) in tail.parts.items()
         ],
     }
 
@@ -134,23 +169,19 @@ def _size_json(size: SizeEffect) -> dict[str, Any]:
 
 
 def _outputs_json(outputs: Outputs) -> dict[str, Any]:
-    rows = {name.replace(" ", "_"): outputs.row(name) for name in OUTPUT_TIMES}
+    by_key = {name.replace(" ", "_"): outputs.times.get(name) for name in OUTPUT_TIMES}
     return {
-        **{key: row and _figures(row) for key, row in rows.items()},
+        **{key: times and _times_json(times) for key, times in by_key.items()},
         "tokens": round(outputs.tokens) or None,
         "tokens_per_second": outputs.tokens_per_second,
         "mean_batch_size": outputs.mean_batch_size,
     }
 
 
-def _figures(row: Row) -> dict[str, Any]:
-    times = zip(COLUMNS[1:], (row.mean, *row.quantiles), strict=True)
+def _times_json(times: Times | None) -> dict[str, Any]:
     return {
-        "count": row.count,
-        **{f"{column}_seconds": seconds for column, seconds in times},
-        "estimated": row.estimated,
+        "count": times and times.count,
+        "mean_seconds": times and times.mean,
+        **{f"{name}_seconds": times and times.quantile(each) for name, each in QUANTILES.items()},
+        "estimated": bool(times and times.estimated),
     }
-
-
-def _name_and_kind(part: Part) -> dict[str, str]:
-    return {"name": str(part), "kind": part.kind if isinstance(part, Phase) else "step"}

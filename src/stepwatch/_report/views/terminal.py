@@ -1,12 +1,13 @@
-"""The report as tables in a terminal.
+"""Draws a document in a terminal.
 
-All text from a source goes through `_text`, so that it is never taken for markup or escape codes.
+All its text goes through `_text`, so that it is never taken for markup or escape codes.
 """
 
 import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 
 from rich import box
 from rich.bar import Bar
@@ -17,44 +18,51 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..formatting import duration, milliseconds, number, percent, printable
-from ..model.causes import BEFORE_APP, Verdict
-from ..model.parts import is_step
-from ..model.request import LoggedRequest, shown_model
-from ..model.traffic import (
-    CAUSES_NOTE,
-    COLUMNS,
-    ESTIMATES_NOTE,
-    OVERVIEW_COLUMNS,
-    CauseRow,
-    Summary,
-    common_notes,
-    overview,
-)
+from ..formatting import printable
 from ..read.sources import ProgressCallback
+from .document import (
+    Cell,
+    Document,
+    Figure,
+    Link,
+    Paragraph,
+    Section,
+    ShareBar,
+    SpanBar,
+    TableRow,
+    TextTable,
+)
 
-_SHARE_BAR_WIDTH = 12  # In characters.
-_UUID_LENGTH = 36
+_TONES = {
+    "strong": "bold",
+    "muted": "dim",
+    "alarm": "bold red",
+    "bad": "red",
+    "good": "green",
+    "caution": "yellow",
+}
+_ROLES = {"verdict": "bold", "note": "dim"}
+_MIN_SPAN = 0.005  # Anything shorter would not show.
 
 
-def show(view: RenderableType) -> None:
-    """Print a view to standard output."""
+def show(document: Document) -> None:
+    """Print a document to standard output."""
     console = _console()
     # Rich would exit by itself on a closed pipe. With `print`, the error reaches `main`.
     with console.capture() as captured:
-        console.print(view)
+        console.print(draw(document))
     print("\n".join(line.rstrip(" ") for line in captured.get().splitlines()), flush=True)
 
 
 @contextmanager
-def live() -> Iterator[Callable[[RenderableType], None]]:
-    """Yield a function that redraws the view in a terminal, and prints it again elsewhere."""
+def live() -> Iterator[Callable[[Document], None]]:
+    """Yield a function that redraws a document in a terminal, and prints it again elsewhere."""
     console = _console()
     if not console.is_interactive:
         yield show
         return
     with Live(console=console, auto_refresh=False) as screen:
-        yield lambda view: screen.update(view, refresh=True)
+        yield lambda document: screen.update(draw(document), refresh=True)
 
 
 @contextmanager
@@ -75,147 +83,67 @@ def progress(name: str) -> Iterator[ProgressCallback]:
         )
 
 
-def tables(summaries: list[Summary], warnings: list[str], heading: str = "") -> Group:
-    """Return the main view: for each model, its verdicts, its tables and its slowest requests."""
-    blocks: list[RenderableType] = [_text(heading, "dim")] if heading else []
-    if len(summaries) > 1:
-        blocks += [_overview_table(summaries), ""]
-    common = common_notes(summaries)
-    for summary in summaries:
-        blocks.append(_text(summary.title(), "bold cyan") + _text(f"  {summary.subtitle()}"))
-        blocks.append(_verdict(summary.verdict))
-        if summary.tail and summary.tail.verdict:
-            blocks.append(_verdict(summary.tail.verdict))
-        if causes := summary.causes():
-            blocks.append(_causes_table(causes, summary.verdict))
-        if summary.rows or summary.total:
-            blocks.append(_parts_table(summary))
-        if summary.bottleneck_sentence() not in summary.verdict.sentence:
-            blocks.append(_text(summary.bottleneck_sentence()))
-        if outputs := summary.outputs.sentences():
-            blocks.append(outputs)
-        blocks += [*(_text(note, "dim") for note in summary.notes if note not in common), ""]
-        if summary.slowest:
-            blocks += [_slowest_table(summary.slowest[:5], summary.explaining_value), ""]
-    blocks += [_text(note, "dim") for note in common]
-    if any(summary.evidence and summary.evidence.split for summary in summaries):
-        blocks.append(_text(CAUSES_NOTE, "dim"))
-    if any(row.estimated for summary in summaries for row in summary.rows):
-        blocks.append(_text(ESTIMATES_NOTE, "dim"))
-    return Group(*blocks, *(_text(warning, "yellow") for warning in warnings))
+def draw(document: Document) -> Group:
+    """Return the blocks, and then the warnings and the limits, next to the shell's prompt."""
+    lines = [line for block in document.blocks for line in _block(block)]
+    lines += [_text(warning, "yellow") for warning in document.warnings]
+    if document.limits and lines[-1] != "":
+        lines.append("")
+    return Group(*lines, *map(_paragraph, document.limits))
 
 
-def waterfalls(requests: list[LoggedRequest], warnings: list[str]) -> Group:
-    """Return the view for --request: a waterfall chart of each request."""
-    blocks: list[RenderableType] = []
-    for request in requests:
-        facts = filter(
-            None, [*shown_model(request.model), request.outcome, duration(request.total)]
+def _block(block: Section | Paragraph | TextTable | Figure) -> list[RenderableType]:
+    if isinstance(block, Paragraph):
+        return [_paragraph(block)]
+    if isinstance(block, TextTable):
+        return [_table(block)]
+    if isinstance(block, Figure):
+        return ["", _table(block.instead)] if block.instead else []
+    heading = _text(block.title, "bold cyan") + _text(f"  {block.subtitle}")
+    lines = [line for each in block.blocks for line in _block(each)]
+    return [heading, *lines, ""] if block.title or block.subtitle else [*lines, ""]
+
+
+def _paragraph(paragraph: Paragraph) -> Text:
+    styles = _ROLES.get(paragraph.role, ""), _TONES.get(paragraph.tone, "")
+    return _text(paragraph.text, " ".join(styles).strip())
+
+
+def _table(content: TextTable) -> Table:
+    if content.has_rules:
+        table = Table(box=box.HORIZONTALS, padding=(0, 1, 0, 0), border_style="dim")
+    else:
+        table = Table(box=None, pad_edge=False)
+    table.header_style = "dim"
+    is_shown = [column.kind != "chart" or column.characters for column in content.columns]
+    for column in compress(content.columns, is_shown):
+        table.add_column(
+            _text(column.title),
+            justify="right" if column.kind == "number" else "left",
+            no_wrap=column.kind in ("number", "id"),
+            overflow="fold" if column.kind in ("text", "id") else "ellipsis",
+            width=column.characters,
         )
-        table = _empty_table("", "start ms", "ms")
-        table.add_column(width=30)
-        for part, seconds, start, depth in request.spans():
-            # If the log has no starts, all bars begin at the left and show only lengths. If it has
-            # some, a bar at the left would seem to come first, so one with no start is left out.
-            has_bar = request.runs is None or start is not None
-            end = (start or 0.0) + max(seconds, request.total / 200)
-            bar = Bar(request.total or 1, start or 0.0, end, color="cyan") if has_bar else ""
-            label = _text("  " * depth + str(part), "" if is_step(part) else "dim")
-            table.add_row(label, milliseconds(start), milliseconds(seconds), bar)
-        blocks += [_text(request.id, "bold cyan") + _text(f"  {', '.join(facts)}"), table]
-        if values := request.values:
-            blocks.append(_text(", ".join(f"{name} {number(values[name])}" for name in values)))
-        if request.causes:
-            blocks += [_request_causes_table(request), _text(CAUSES_NOTE, "dim")]
-    return Group(*blocks, *(_text(warning, "yellow") for warning in warnings))
-
-
-def _verdict(verdict: Verdict) -> Text:
-    return _text(verdict.sentence, "bold red" if verdict.alarm else "bold")
-
-
-def _overview_table(summaries: list[Summary]) -> Table:
-    table = _empty_table("times in ms", *OVERVIEW_COLUMNS[:-1])
-    table.add_column(OVERVIEW_COLUMNS[-1], overflow="fold")
-    for summary, (title, *cells, mostly) in zip(summaries, overview(summaries), strict=True):
-        style = "red" if summary.verdict.alarm else ""
-        table.add_row(_text(title, "cyan"), *cells, _text(mostly, style))
+    for group in content.groups:
+        table.add_section()
+        for row in group:
+            cells = compress(zip(row.cells, content.columns, strict=False), is_shown)
+            drawn = (_cell(cell, row, column.characters or 0) for cell, column in cells)
+            table.add_row(*drawn, style=_TONES.get(row.tone))
     return table
 
 
-def _causes_table(rows: list[CauseRow], verdict: Verdict) -> Table:
-    table = _empty_table("cause", "mean ms", "share")
-    table.add_column("mostly", overflow="fold")
-    for row in rows:
-        if row.share >= 0.005:
-            style = "bold" if row.blame.cause == verdict.cause else ""
-            table.add_row(row.blame.cause, *row.cells(), _text(row.blame.describe()), style=style)
-    return table
-
-
-def _request_causes_table(request: LoggedRequest) -> Table:
-    table = _empty_table("cause", "ms")
-    table.add_column("during", overflow="fold")
-    table.add_column("code behind it", overflow="fold")
-    for entry in request.causes:
-        time = "~" * (entry.cause not in BEFORE_APP) + milliseconds(entry.seconds)
-        table.add_row(entry.label(), time, _text(entry.during or ""), _text(entry.blame.describe()))
-    return table
-
-
-def _parts_table(summary: Summary) -> Table:
-    table = _empty_table("times in ms", *COLUMNS, "share")
-    table.add_column(width=_SHARE_BAR_WIDTH)
-    bottleneck = summary.bottleneck
-    for row in summary.rows:
-        color = "red" if row is bottleneck else "cyan"
+def _cell(cell: Cell, row: TableRow, characters: int) -> RenderableType:
+    if isinstance(cell, ShareBar) and (width := round(cell.share * characters)):
         # Draw a complete bar that is as wide as the share. The empty track of a partial bar would
         # look like a bar in some color themes.
-        width = round((row.share or 0) * _SHARE_BAR_WIDTH)
-        bar = ProgressBar(1, 1, width, finished_style=color) if width else ""
-        style = "bold" if row is bottleneck else "" if is_step(row.part) else "dim"
-        table.add_row(_text(row.name), *row.cells(), percent(row.share), bar, style=style)
-    if summary.total:
-        table.add_section()
-        table.add_row(summary.total.name, *summary.total.cells())
-    table.add_section()
-    for row in summary.rows_below_total():
-        table.add_row(_text(row.name), *row.cells(), percent(row.share))
-    return table
-
-
-def _slowest_table(requests: list[LoggedRequest], value_name: str | None) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    # An id that is folded cannot be copied into --request.
-    ids_fit = all(len(request.id) <= _UUID_LENGTH for request in requests)
-    table.add_column("slowest requests", overflow="fold", no_wrap=ids_fit)
-    table.add_column("took", justify="right", no_wrap=True)
-    if value_name is not None:
-        table.add_column(_text(value_name), justify="right", overflow="fold")
-    table.add_column("largest part", overflow="fold")
-    diagnosed = any(request.causes for request in requests)
-    if diagnosed:
-        table.add_column("largest cause", overflow="fold")
-    for request in requests:
-        part = max(request.self_times, key=request.self_times.__getitem__, default=None)
-        largest = "" if part is None else f"{part}, {duration(request.self_times[part])}"
-        failed = "" if request.outcome in (None, "ok") else f"; {request.outcome}"
-        cells = [request.id, duration(request.total), largest + failed]
-        if value_name is not None:
-            value = (request.values or {}).get(value_name)
-            cells.insert(2, "" if value is None else number(value))
-        if cause := max(request.causes, key=lambda entry: entry.seconds, default=None):
-            cells.append(", ".join(filter(None, [cause.blame.cause, cause.blame.function])))
-        table.add_row(*map(_text, cells))
-    return table
-
-
-def _empty_table(name_column: str, *number_columns: str) -> Table:
-    table = Table(box=box.HORIZONTALS, padding=(0, 1, 0, 0), header_style="dim", border_style="dim")
-    table.add_column(name_column, overflow="fold")
-    for name in number_columns:
-        table.add_column(name, justify="right", no_wrap=True)
-    return table
+        return ProgressBar(1, 1, width, finished_style="red" if row.tone == "strong" else "cyan")
+    if isinstance(cell, SpanBar):
+        start = cell.start or 0.0
+        return Bar(1.0, start, start + max(cell.length, _MIN_SPAN), color="cyan")
+    if isinstance(cell, Link):
+        return _text(cell.text, "cyan")
+    return _text(cell) if isinstance(cell, str) else ""
 
 
 def _text(text: str, style: str = "") -> Text:

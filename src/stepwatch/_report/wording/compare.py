@@ -1,37 +1,30 @@
-"""Puts changes into words, and decides the verdict of a comparison."""
+"""The sentences for comparisons and limits."""
 
 from math import inf
-from typing import NamedTuple
 
-from ..compare.comparison import CONFIDENCE, FALL, RISE, Change, Comparison
-from ..compare.side import WAITS_BEFORE_APP, Extent
-from ..compare.uncertainty import MIN_REQUESTS
-from ..formatting import duration, milliseconds, percent
-from ..model.causes import ACTIVITIES, HOW_TO_DIAGNOSE, Blame
-from ..model.parts import BEFORE_STEPS, QUEUE, Part, is_step, subject
-
-COLUMNS = ("before", "after", "change", "%", f"{CONFIDENCE:.0%} interval", "")
-DRIFT_NOTE = (
-    "Intervals cover chance within these two runs. They cannot know of drift between runs: another "
-    "machine, load, input or temperature. To see how large that is, compare two runs of one build."
-)
-ORDER_NOTE = (
-    "A scrape does not keep the order of requests, so its intervals assume that neighbours are "
-    "much alike. A log measures that, and can often show a smaller change."
-)
+from ..compare.comparison import RISE, Change, Comparison
+from ..compare.limits import LimitCheck, Obstacle
+from ..compare.pairing import Pairing
+from ..compare.uncertainty import MIN_REQUESTS, requests_needed
+from ..compare.verdict import ChangeVerdict, Explanation
+from ..formatting import duration, percent
+from ..model.causes import CauseSite
+from ..model.parts import Part, is_step
+from ..model.traffic import MIN_REQUESTS_FOR_TAIL, Extent
+from . import notes, terms
+from .terms import CAUSE_WORDS, HOW_TO_DIAGNOSE
 
 _MANY_TIMES = 9.995  # A rise of 1,000% or more is not given in percent.
-_QUEUES = (*WAITS_BEFORE_APP, BEFORE_STEPS, QUEUE)
-
-
-class Verdict(NamedTuple):
-    """The answer to "has it changed?", and the part and the cause that explain it, if any."""
-
-    result: str
-    """One of "slower", "faster", "mixed", "no_clear_change" and "cannot_tell"."""
-    sentence: str
-    part: Part | None = None
-    blame: Blame | None = None
+_EXTENTS = {Extent.IN_APP: " in the app", Extent.IN_STEPS: " of all steps"}
+_RESULTS = {"failed": "FAILED", "within": "Within", "unclear": "Unclear", "no_data": "Not checked"}
+_OBSTACLES = {
+    Obstacle.NO_PERCENTILES: "The source has no percentiles for this. Limit the mean.",
+    Obstacle.ON_ONE_SIDE: "The two sides do not both have these times.",
+    Obstacle.WAIT_MOVED_IN: (
+        "A wait that a blocked event loop kept outside the app has moved into this time."
+    ),
+    Obstacle.WAIT_MOVED_OUT: "A blocked event loop now keeps requests waiting outside this time.",
+}
 
 
 def signed_percent(fraction: float | None) -> str:
@@ -42,17 +35,11 @@ def signed_percent(fraction: float | None) -> str:
     return f"{fraction:+.0%}" if abs(fraction) >= 0.0995 else f"{fraction:+.1%}"
 
 
-def signed_milliseconds(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return ("-" if seconds < 0 else "+") + milliseconds(abs(seconds))
-
-
 def signed_duration(seconds: float) -> str:
     return ("-" if seconds < 0 else "+") + duration(abs(seconds))
 
 
-def span(change: Change) -> str:
+def interval(change: Change) -> str:
     """Return a change's interval: in percent, or in time if the earlier figure is about zero."""
     low, high, relative_low, relative_high = change.interval
     if -inf < low and high < inf:
@@ -64,183 +51,130 @@ def span(change: Change) -> str:
     return f"at most {signed_duration(high)}" if high < inf else "unbounded"
 
 
-def cells(change: Change) -> list[str]:
-    """Return the text for each of `COLUMNS`."""
-    word = {RISE: "slower", FALL: "faster", 0: "wait moved?" * change.may_be_moved_wait}
+def title(comparison: Comparison) -> str:
+    before, after = (terms.title(side.traffic) for side in comparison.sides)
+    return before if before == after else f"{before} → {after}"
+
+
+def unpaired(pairing: Pairing) -> list[str]:
     return [
-        milliseconds(change.before),
-        milliseconds(change.after),
-        signed_milliseconds(change.seconds),
-        signed_percent(change.relative),
-        span(change),
-        word[change.direction],
+        f"Not compared, because only the {name} side has it: {terms.title(traffic)}."
+        for name, models in (("before", pairing.only_before), ("after", pairing.only_after))
+        for traffic in models
     ]
-
-
-def sections(comparison: Comparison) -> list[tuple[str, list[tuple[str, Change]]]]:
-    """Return the table's sections: each a heading, and a name and a change for each row."""
-    least = 0.005 * max(comparison.whole.before.mean, comparison.whole.after.mean)
-    causes = [
-        (name, change)
-        for name, change in comparison.causes.items()
-        if max(change.before or 0.0, change.after or 0.0) >= least
-    ]
-    every = [
-        (comparison.extent.value, list(comparison.totals.items())),
-        ("mean, by step", [(str(part), change) for part, change in comparison.parts.items()]),
-        ("mean, by cause", causes),
-    ]
-    return [(heading, rows) for heading, rows in every if rows]
 
 
 def general_notes(comparisons: list[Comparison]) -> list[str]:
-    has_scrape = any(side.is_scrape for each in comparisons for side in each.sides)
-    return [ORDER_NOTE] * has_scrape + [DRIFT_NOTE]
+    has_order = all(side.source.lists_requests for each in comparisons for side in each.sides)
+    return [notes.DRIFT] if has_order else [notes.NO_ORDER_IN_SCRAPE, notes.DRIFT]
 
 
-def culprit(comparison: Comparison, cause: str) -> Blame:
-    """Return the code behind a cause, on the side that has more of it."""
-    rows = [side.causes[cause] for side in comparison.sides if cause in side.causes]
-    return max(rows, key=lambda row: row.seconds).blame
-
-
-def verdict(comparison: Comparison) -> Verdict:
-    """Say whether the requests have become slower or faster, and what explains it."""
-    found = _timing_verdict(comparison)
+def verdict(comparison: Comparison, found: ChangeVerdict) -> str:
+    sentences = [_result(comparison, found), _explanation(comparison, found)]
+    if found.site:
+        sentences.append(_changed_cause(found.site, comparison.causes[found.site.cause]))
     if shares := comparison.failure_shares():
         before, after = map(percent, shares)
-        warning = f" The share of requests that failed went from {before} to {after}."
-        return found._replace(sentence=found.sentence + warning)
-    return found
+        sentences.append(f"The share of requests that failed went from {before} to {after}.")
+    return " ".join(filter(None, sentences))
 
 
-def _timing_verdict(comparison: Comparison) -> Verdict:
-    totals = comparison.totals
-    if (fewest := min(side.requests for side in comparison.sides)) < MIN_REQUESTS:
-        sentence = f"Cannot tell: one side has {fewest} of the {MIN_REQUESTS} requests it takes."
-        return Verdict("cannot_tell", sentence)
-    if any(change.may_be_moved_wait for change in totals.values()):
-        return Verdict("cannot_tell", _hidden_wait(comparison))
-    rises = [name for name, change in totals.items() if change.direction == RISE]
-    falls = [name for name, change in totals.items() if change.direction == FALL]
-    if not (rises or falls):
-        if comparison.moved_wait and not comparison.sees_moved_wait:
-            return Verdict("cannot_tell", _hidden_wait(comparison))
-        return Verdict("no_clear_change", _no_clear_change(comparison))
-
-    if rises and falls:
-        result = "mixed"
-        sentence = f"Mixed: {_went(comparison, falls[0])}, but {_went(comparison, rises[-1])}."
-    else:
-        result = "slower" if rises else "faster"
-        sentence = f"{result.capitalize()}: {_went(comparison, (rises or falls)[0])}."
-    if not totals["mean"].direction and (rises or falls)[-1] != "p50":
-        part, explanation = _explain_tail(comparison, RISE if rises else FALL)
-        return Verdict(result, sentence + explanation, part)
-    direction = totals["mean"].direction or totals["p50"].direction
-    part, by_part = _explain_by_part(comparison, direction)
-    blame, by_cause = _explain_by_cause(comparison, direction)
-    return Verdict(result, sentence + by_part + by_cause, part, blame)
+def _result(comparison: Comparison, found: ChangeVerdict) -> str:
+    if found.explanation is Explanation.TOO_FEW_REQUESTS:
+        fewest = min(side.requests for side in comparison.sides)
+        return f"Cannot tell: one side has {fewest} of the {MIN_REQUESTS} requests it takes."
+    if found.explanation is Explanation.HIDDEN_WAIT:
+        before, after = (
+            duration(comparison.whole.before.mean),
+            duration(comparison.whole.after.mean),
+        )
+        return (
+            f"Cannot tell: the mean in the app went from {before} to {after}, but "
+            f"{comparison.blocked_side}, a blocked event loop seems to have kept requests waiting "
+            "outside the app, where they were not timed. To compare what clients saw, "
+            f"{HOW_TO_DIAGNOSE}, on both sides."
+        )
+    changes = ", but ".join(_went(comparison, each) for each in found.statistics or ["mean"])
+    return f"{found.result.replace('_', ' ').capitalize()}: {changes}."
 
 
 def _went(comparison: Comparison, statistic: str) -> str:
     change = comparison.totals[statistic]
-    name = "the mean" if statistic == "mean" else statistic
-    name += {Extent.IN_APP: " in the app", Extent.IN_STEPS: " of all steps"}.get(
-        comparison.extent, ""
-    )
+    name = ("the mean" if statistic == "mean" else statistic) + _EXTENTS.get(comparison.extent, "")
     if change.before is None or change.after is None:
-        return f"{name} changed by {span(change)}"
+        return f"{name} changed by {interval(change)}"
     return (
         f"{name} went from {duration(change.before)} to {duration(change.after)} "
-        f"({signed_percent(change.relative) or 'new'}; {span(change)})"
+        f"({signed_percent(change.relative) or 'new'}; {interval(change)})"
     )
 
 
-def _hidden_wait(comparison: Comparison) -> str:
-    mean = comparison.totals["mean"]
-    return (
-        f"Cannot tell: the mean in the app went from {duration(mean.before or 0.0)} to "
-        f"{duration(mean.after or 0.0)}, but {comparison.blocked_side}, a blocked event loop seems "
-        "to have kept requests waiting outside the app, where they were not timed. To compare what "
-        f"clients saw, {HOW_TO_DIAGNOSE}, on both sides."
-    )
+def _explanation(comparison: Comparison, found: ChangeVerdict) -> str:
+    changed = [(_name(part), signed_duration(seconds)) for part, seconds in found.changed_parts]
+    match found.explanation, changed:
+        case Explanation.LOOP_CHANGED, _:
+            state = "no longer" if comparison.moved_wait == RISE else "now"
+            return f"The event loop is {state} blocked."
+        case Explanation.PARTS_CHANGED, _:
+            names = " and ".join(f"{name} ({seconds})" for name, seconds in changed)
+            return f"Within it, {names} did change."
+        case Explanation.ONE_PART, [(name, seconds)]:
+            return f"{name[0].upper()}{name[1:]} explains it, with {seconds}."
+        case Explanation.STEP_AND_QUEUE, [(step, seconds), (queue, queue_seconds)]:
+            return (
+                f"{step} explains it, with {seconds}, which a queue magnifies: {queue} changed by "
+                f"{queue_seconds}."
+            )
+        case Explanation.LARGEST_OF_SEVERAL, [(name, seconds)]:
+            return f"No one part explains it; {name} has most, {seconds}."
+        case Explanation.NO_CLEAR_PART, _:
+            return "No one part clearly explains it."
+        case Explanation.PART_IN_TAIL, [(name, seconds)]:
+            return f"In the slowest 1%, {name} changed most: {seconds}."
+        case Explanation.TAIL_UNKNOWN, _:
+            return (
+                f"Only logs of at least {MIN_REQUESTS_FOR_TAIL} requests tell which part changed "
+                "in the tail."
+            )
+    return ""
 
 
-def _no_clear_change(comparison: Comparison) -> str:
-    mean = comparison.totals["mean"]
-    sentence = f"No clear change: {_went(comparison, 'mean')}."
-    if comparison.moved_wait:
-        state = "no longer" if comparison.moved_wait == RISE else "now"
-        return f"{sentence} The event loop is {state} blocked."
-    material = 0.02 * (mean.before or 0.0)
-    changed = [
-        (abs(change.seconds or 0.0), f"{_name(part)} ({signed_duration(change.seconds or 0.0)})")
-        for part, change in comparison.parts.items()
-        if change.direction and abs(change.seconds or 0.0) > material
-    ]
-    if changed:
-        names = " and ".join(text for _, text in sorted(changed, reverse=True)[:2])
-        return f"{sentence} Within it, {names} did change."
-    return sentence
-
-
-def _explain_by_part(comparison: Comparison, direction: int) -> tuple[Part | None, str]:
-    parts = comparison.parts
-    moved = {part: direction * (change.seconds or 0.0) for part, change in parts.items()}
-    clear = [p for p, c in parts.items() if moved[p] > 0 and (c.direction or c.may_be_moved_wait)]
-    largest = max(moved, key=moved.__getitem__, default=None)
-    if largest is None:
-        return None, ""
-    seconds = signed_duration(direction * moved[largest])
-
-    step = max(filter(is_step, clear), key=moved.__getitem__, default=None)
-    work = sum(change.before or 0.0 for part, change in parts.items() if is_step(part))
-    is_magnified = largest in _QUEUES and not comparison.moved_wait
-    if step is not None and is_magnified and moved[step] >= 0.05 * work:
-        return step, (
-            f" {_name(step)} explains it, with {signed_duration(direction * moved[step])}, which a "
-            f"queue magnifies: {_name(largest)} changed by {seconds}."
-        )
-    if largest not in clear:
-        return None, " No one part clearly explains it."
-    if moved[largest] < abs(comparison.totals["mean"].seconds or 0.0) / 2:
-        return largest, f" No one part explains it; {_name(largest)} has most, {seconds}."
-    return largest, f" {_opening(_name(largest))} explains it, with {seconds}."
-
-
-def _explain_by_cause(comparison: Comparison, direction: int) -> tuple[Blame | None, str]:
-    causes = comparison.causes
-    cause = max(causes, key=lambda each: direction * (causes[each].seconds or 0.0), default=None)
-    if cause is None or causes[cause].direction != direction:
-        return None, ""
-    blame = culprit(comparison, cause)
-    code = f": `{blame.function}` ({blame.place()})" if blame.function and blame.file else ""
-    more = "more" if direction == RISE else "less"
-    seconds = duration(abs(causes[cause].seconds or 0.0))
-    return blame, f" About {seconds} {more} is spent {ACTIVITIES[cause]}{code}."
-
-
-def _explain_tail(comparison: Comparison, direction: int) -> tuple[Part | None, str]:
-    before, after = (side.summary.tail for side in comparison.sides)
-    if not (before and after):
-        return None, " Only logs of at least 100 requests tell which part changed in the tail."
-    changes = {
-        part: after.parts.get(part, (0.0, 0.0))[1] - before.parts.get(part, (0.0, 0.0))[1]
-        for part in comparison.parts
-    }
-    part = max(changes, key=lambda each: direction * changes[each], default=None)
-    if part is None or direction * changes[part] <= 0:
-        return None, ""
-    return (
-        part,
-        f" In the slowest 1%, {_name(part)} changed most: {signed_duration(changes[part])}.",
-    )
+def _changed_cause(site: CauseSite, change: Change) -> str:
+    code = f": {terms.function(site)}" if site.function and site.file else ""
+    seconds = duration(abs(change.seconds or 0.0))
+    more = "more" if change.direction == RISE else "less"
+    return f"About {seconds} {more} is spent {CAUSE_WORDS[site.cause].activity}{code}."
 
 
 def _name(part: Part) -> str:
-    return f"`{part}`" if is_step(part) else subject(part)
+    return f"`{part}`" if is_step(part) else terms.subject(part)
 
 
-def _opening(text: str) -> str:
-    return text[0].upper() + text[1:]
+def check(found: LimitCheck) -> str:
+    model = terms.title(found.traffic)
+    return f"{_RESULTS[found.result]}: {found.limit.text} for {model}. {check_reason(found)}"
+
+
+def check_reason(found: LimitCheck) -> str:
+    limit = found.limit
+    if found.obstacle in _OBSTACLES:
+        return _OBSTACLES[found.obstacle]
+    if found.obstacle is Obstacle.TOO_FEW_REQUESTS:
+        return f"It takes at least {requests_needed(limit.quantile):,} requests."
+
+    def figure(value: float) -> str:
+        if limit.is_relative:
+            return signed_percent(value)
+        return signed_duration(value) if limit.is_change else duration(value)
+
+    opening = "The change is" if limit.is_change else "It is"
+    estimate = "" if found.estimate is None else figure(found.estimate)
+    if found.bound is None:
+        reason = f"{opening} {estimate}, but the" if estimate else "The"
+        reason += " data do not show on which side of the limit the truth lies."
+    else:
+        bound = f"at {'least' if found.result == 'failed' else 'most'} {figure(found.bound)}"
+        reason = f"{opening} {estimate}, and {bound}." if estimate else f"{opening} {bound}."
+    if found.obstacle is Obstacle.LOOP_WAS_HELD:
+        reason += " But the event loop was held, so clients may have waited longer."
+    return reason

@@ -1,0 +1,288 @@
+"""The sentences for the report's findings."""
+
+from ..findings import Findings
+from ..findings.advice import HELD_BY_OTHERS, MeanLoopHold, Remedy, choose_remedy, loop_hold
+from ..findings.bottleneck import BottleneckKind
+from ..findings.sizes import SizeEffect
+from ..findings.tail import TailKind, TailVerdict
+from ..findings.verdict import VerdictKind, between_steps
+from ..formatting import duration, number, percent, pluralize
+from ..model import parts
+from ..model.causes import BEFORE_APP, Culprit
+from ..model.request import FIRST_TOKEN
+from ..model.traffic import CauseEvidence, Extent, Outputs, Tail
+from .terms import CAUSE_WORDS, HOW_TO_DIAGNOSE, function, subject
+
+_NEARLY_ALL = 0.8  # A function with less of a cause's time has its share of it stated.
+
+_CANNOT_TELL = {
+    VerdictKind.ONLY_WARM_UP: (
+        "The data cannot tell why: the event loop stalled for the first requests, as it also does "
+        "when a model loads. Send more."
+    ),
+    VerdictKind.TOO_FEW_SAMPLES: (
+        "The data cannot tell why: too few requests were sampled. Send more."
+    ),
+    VerdictKind.MOSTLY_UNKNOWN: (
+        "The data cannot tell why: most of the time has no known cause. Sampling needs asyncio or "
+        "uvloop, and a Python with the GIL."
+    ),
+}
+_REMEDIES = {
+    Remedy.MOVE_SEVERAL_FUNCTIONS: "Run them in a thread, or make the endpoint a plain `def`.",
+    Remedy.ADD_WORKERS: "The worker has more to do than it can, so add workers.",
+    Remedy.MOVE_BACKGROUND_CODE: "Run it in a thread or another process.",
+    Remedy.ENCODE_IN_THREAD: (
+        "Send less, or encode the reply yourself, in a thread, and return a `Response`."
+    ),
+}
+_ADVICE_BY_PHASE: dict[parts.Part, str] = {
+    parts.BODY: "It holds the upload, and what the app does before it reads, such as a dependency.",
+    parts.BEFORE_STEPS: "It holds parsing and the wait for a thread.",
+    parts.QUEUE: "Add capacity, or speed up what it waits for.",
+    parts.WORKER: "Its model_metrics.log may tell which step.",
+    parts.HANDLER: (
+        "To see its steps, set handler: profile: true in the model's YAML, and give the report "
+        "ts_log.log."
+    ),
+}
+_LOOP_NOT_SHOWN = (
+    "These lines do not show whether the event loop was held, which inflates a step that awaits. "
+    "The server's /metrics and its JSON log do."
+)
+
+
+def verdict(findings: Findings) -> str:
+    traffic, kind = findings.traffic, findings.verdict.kind
+    if kind in _CANNOT_TELL:
+        return _CANNOT_TELL[kind]
+    if traffic.loop and kind is VerdictKind.RARE_STALLS:
+        return (
+            f"The event loop had {pluralize(traffic.loop.rare_stalls, 'long stall')}, as when a "
+            "model loads, and a scrape cannot tell when. Use --watch, or the JSON log, to judge "
+            "the rest."
+        )
+    return _diagnosed(findings, traffic.causes) if traffic.causes else _undiagnosed(findings)
+
+
+def _diagnosed(findings: Findings, evidence: CauseEvidence) -> str:
+    found, total = findings.verdict, duration(evidence.mean.total)
+    if found.kind is VerdictKind.TOO_FEW_REQUESTS:
+        requests = pluralize(evidence.requests, "request")
+        return f"The data cannot tell why from {requests}. Send more."
+    if found.kind is VerdictKind.TOO_QUICK_TO_DIVIDE:
+        return f"Requests take {total}, too little to divide. {_closing(findings, 'Nothing')}"
+    assert found.culprit
+    culprit, cause = found.culprit, found.culprit.site.cause
+    opening = _spent(cause, found.share)
+    if found.kind is VerdictKind.WAIT:
+        return _with_code_and_advice(opening, culprit, loop_hold(culprit, evidence))
+    if found.kind is VerdictKind.QUICK:
+        return f"{opening}, but requests take only {total}. {_closing(findings, 'Nothing')}"
+    opening, closing = f"{opening}{_location(culprit)}.", _closing(findings, "Nothing else")
+    if found.kind is VerdictKind.OWN_WORK_ON_LOOP:
+        return (
+            f"{opening} {closing} Each request also holds the event loop for about "
+            f"{duration(evidence.own_loop_hold)}, which will stall the others under load. "
+            f"{CAUSE_WORDS['event_loop'].advice}"
+        )
+    return f"{opening} {CAUSE_WORDS[cause].advice} {closing}"
+
+
+def _closing(findings: Findings, nothing: str) -> str:
+    """Return the all-clear, which starts with `nothing`, or the cause that rules it out."""
+    if findings.verdict.notable:
+        return f"{_spent(*findings.verdict.notable)}."
+    most = "most " if findings.tail and findings.tail.alarm else ""
+    return f"{nothing} is holding {most}requests up."
+
+
+def _undiagnosed(findings: Findings) -> str:
+    traffic, found = findings.traffic, findings.verdict
+    held = f"The event loop was held for {percent(found.share)} of the requests' time in the app"
+    inflated = "Steps that await are inflated by that, and clients may wait longer than the total."
+    match found.kind:
+        case VerdictKind.HELD_BY_COLLECTOR:
+            return (
+                f"{held}, mostly by the garbage collector. {inflated} {CAUSE_WORDS['gc'].advice} "
+                f"To be sure, {HOW_TO_DIAGNOSE}."
+            )
+        case VerdictKind.HELD_LOOP:
+            return (
+                f"{held}, by blocking code, the collector or busy threads. {inflated} To see "
+                f"which, {HOW_TO_DIAGNOSE}."
+            )
+        case VerdictKind.MEASURED_WAIT if found.cause:
+            words = CAUSE_WORDS[found.cause]
+            return f"{percent(found.share)} of the time is spent {words.activity}. {words.advice}"
+        case VerdictKind.THREADS_BUSY:
+            share = percent(between_steps(traffic) / traffic.mean)
+            return (
+                f"Work is waiting for a thread now, and {share} of the time is outside steps. "
+                "Raise the pool's limit, or add workers. To see which code holds the threads, "
+                f"{HOW_TO_DIAGNOSE}."
+            )
+    sentence = bottleneck(findings)
+    if traffic.source.can_diagnose and not traffic.source.shows_loop_lag:
+        return f"{sentence} {_LOOP_NOT_SHOWN}"
+    if traffic.loop and not _bottleneck_needs_diagnosis(findings):
+        return f"{sentence} To learn why, {HOW_TO_DIAGNOSE}."
+    return sentence
+
+
+def _spent(cause: str, share: float | None, whole: str = "time") -> str:
+    about = "" if cause in BEFORE_APP else "About "
+    return f"{about}{percent(share)} of the {whole} is spent {CAUSE_WORDS[cause].activity}"
+
+
+def _with_code_and_advice(opening: str, culprit: Culprit, hold: MeanLoopHold | None = None) -> str:
+    site, words = culprit.site, CAUSE_WORDS[culprit.site.cause]
+    remedy = choose_remedy(culprit, hold)
+    advice = _REMEDIES.get(remedy, words.advice)
+    if site.cause == "gc" and site.generation is not None:
+        return f"{opening}, mostly for generation {site.generation}. {advice}"
+    if site.cause not in HELD_BY_OTHERS:
+        return f"{opening}{_location(culprit)}. {advice}"
+    return f"{opening}. {_holder(culprit, remedy, hold)}. {advice}"
+
+
+def _holder(culprit: Culprit, remedy: Remedy, hold: MeanLoopHold | None) -> str:
+    """Say which code holds the loop, the threads or the interpreter lock."""
+    site, deed = culprit.site, CAUSE_WORDS[culprit.site.cause].deed
+    if not site.names_code:
+        return f"This source does not tell which code {deed}"
+    how_long = ""
+    if hold:
+        unit = "request" if hold.is_per_request else "call"
+        how_long = f", for about {duration(hold.seconds)} a {unit} on average"
+    if remedy is Remedy.MOVE_SEVERAL_FUNCTIONS:
+        several = f"Several functions of `{site.route}` block it"
+        return f"{several}{how_long}; the largest is {function(site)}"
+    if not culprit.dominates:
+        return f"No one function {deed}; the largest is {function(site)}"
+    where = f", in {function(site)}" if site.function else ""
+    if site.distinct_step:
+        who = f"`{site.step}`"
+    elif site.step:
+        who, where = function(site), ""
+    elif site.route:
+        who = f"`{site.route}`"
+    else:
+        who = "Code outside any request" if site.route == "" else "Other code"
+    return f"{who} {deed}{where}{how_long}"
+
+
+def _location(culprit: Culprit) -> str:
+    """Return text such as ", 60% of it in `forward` (model.py:41), in the step `predict`"."""
+    site = culprit.site
+    places = [f"in {function(site)}"] if site.function else []
+    if site.distinct_step:
+        places.append(f"in the step `{site.step}`")
+    part = f"{percent(culprit.share)} of it " if culprit.share < _NEARLY_ALL else ""
+    return f", {part}{', '.join(places)}" if places else ""
+
+
+def bottleneck(findings: Findings) -> str:
+    kind, figures = findings.bottleneck
+    if kind is BottleneckKind.HIDDEN_BY_LOOP:
+        return "The event loop was held, so the steps' times do not show the bottleneck."
+    if figures is None:
+        return "No time was recorded, so there is no bottleneck to name."
+    name, share = subject(figures.part), f"{percent(figures.share)} of the time"
+    time = duration(figures.self_time or 0.0)
+    time += " a request" if findings.traffic.requests else " in all"
+    match kind:
+        case BottleneckKind.HOLDS_LOOP:
+            return f"The bottleneck is {name}: it holds the event loop, so others wait."
+        case BottleneckKind.LONGEST_WITH_NESTED_STEPS:
+            return f"The longest part is {name}: {time}, with whatever it holds."
+        case BottleneckKind.LONGEST_WITH_WAITS:
+            return f"The longest part is {name}: {share}, {time}, with any wait in it."
+    sentences = [f"The bottleneck is {name}: {share}, {time}.", _ADVICE_BY_PHASE.get(figures.part)]
+    if _bottleneck_needs_diagnosis(findings):
+        sentences.append(f"To see inside it, {HOW_TO_DIAGNOSE}.")
+    return " ".join(filter(None, sentences))
+
+
+def _bottleneck_needs_diagnosis(findings: Findings) -> bool:
+    traffic, found = findings.traffic, findings.bottleneck
+    return (
+        found.kind is BottleneckKind.LARGEST_SHARE
+        and found.part in (parts.BODY, parts.BEFORE_STEPS, parts.OUTSIDE_STEPS)
+        and traffic.source.can_diagnose
+        and not traffic.causes
+    )
+
+
+def tail_verdict(found: TailVerdict) -> str:
+    sentence = _tail_cause(found)
+    if not (found.size and found.size.small_seconds):
+        return sentence
+    behind, alone = map(duration, found.size.small_seconds)
+    return (
+        f"{sentence} Small requests wait behind large ones, whose `{found.size.name}` is "
+        f"{number(found.size.threshold)} or more: on average they take {behind} when they meet "
+        f"one, and {alone} otherwise. Give large requests a queue or workers of their own, or "
+        "split them."
+    )
+
+
+def _tail_cause(found: TailVerdict) -> str:
+    times = _tail_times(found.tail, found.size)
+    match found.kind:
+        case TailKind.NO_TAIL:
+            return f"{times}: there is no tail to explain."
+        case TailKind.ONLY_PART:
+            return tail_by_part(found, found.tail)
+        case TailKind.TOO_FEW_SAMPLES:
+            return f"{times}. The data cannot tell why: too little of their time was sampled."
+        case TailKind.HELD_LOOP:
+            return (
+                f"{times}. The event loop was held for {percent(found.share)} of the difference. "
+                f"To see by what, {HOW_TO_DIAGNOSE}."
+            )
+    assert found.culprit
+    opening = f"{times}. {_spent(found.culprit.site.cause, found.share, 'difference')}"
+    if found.kind is TailKind.SMALL_CAUSE:
+        return f"{opening}."
+    if found.kind is TailKind.BEHIND_LARGE_REQUESTS:
+        return f"{opening}{_location(found.culprit)}."
+    return _with_code_and_advice(opening, found.culprit)
+
+
+def tail_by_part(found: TailVerdict, tail: Tail) -> str:
+    """Name the part that grows the most, unless that may only be the victim of a wait."""
+    if found.alarm:
+        return tail_verdict(found)
+    times = _tail_times(tail, found.size)
+    if found.part is None:
+        return f"{times}: there is no tail to explain."
+    typical, slowest = tail.parts[found.part]
+    return f"{times}: {subject(found.part)} adds the most, {duration(slowest - typical)}."
+
+
+def _tail_times(tail: Tail, size: SizeEffect | None) -> str:
+    times = f"take {duration(tail.slowest)}, against {duration(tail.typical)} at the median"
+    if not (size and size.slowest_are_large):
+        noun = "handler calls" if tail.extent is Extent.HANDLER else "requests"
+        return f"The slowest 1% of {noun} {times}"
+    how_much = "more"
+    if size.median > 0:
+        ratio = size.slowest / size.median
+        how_much = f"{ratio:,.0f} times the" if ratio >= 9.95 else f"{ratio:.2g} times the"
+    values = f"{number(size.slowest)} against {number(size.median)}"
+    return f"The slowest 1% have {how_much} `{size.name}` ({values}), and {times}"
+
+
+def outputs(found: Outputs) -> str:
+    sentences = []
+    if first_token := found.times.get(FIRST_TOKEN):
+        sentences.append(f"The first token takes {duration(first_token.mean)} on average.")
+    tokens = pluralize(round(found.tokens), "token")
+    if rate := found.tokens_per_second:
+        sentences.append(f"A stream gives {number(rate)} tokens a second, of {tokens} in all.")
+    elif found.tokens:
+        sentences.append(f"The replies have {tokens} in all.")
+    if size := found.mean_batch_size:
+        sentences.append(f"The mean batch size is {number(size)}.")
+    return " ".join(sentences)

@@ -326,7 +326,8 @@ def test_the_version(capsys):
 
 
 @pytest.mark.server
-def test_only_the_report_needs_the_extra(tmp_path):
+@pytest.mark.parametrize("missing", ["rich", "numpy", "jinja2"])
+def test_only_the_report_needs_the_extra(tmp_path, missing):
     script = """
         import asyncio, sys
         import stepwatch, stepwatch.exporters
@@ -340,13 +341,13 @@ def test_only_the_report_needs_the_extra(tmp_path):
 
         scope = {"type": "http", "method": "POST", "path": "/invocations", "headers": []}
         asyncio.run(stepwatch.instrument(app)(scope, None, send))
-        assert not {"rich", "stepwatch._cli"} & set(sys.modules)
+        assert not {"rich", "numpy", "jinja2", "click", "stepwatch._cli"} & set(sys.modules)
 
-        sys.modules["rich"] = None
+        sys.modules["MISSING"] = None
         from stepwatch._cli import main
-        assert (main(["rules"]), main(["report", "-"])) == (0, 1)
+        assert (main(["rules"]), main(["report", "-", "--fail-if", "p95>1s"])) == (0, 1)
     """
-    [message] = run_script(tmp_path, script).stderr.splitlines()
+    [message] = run_script(tmp_path, script.replace("MISSING", missing)).stderr.splitlines()
     assert message.endswith('In a clone of Stepwatch, run: pip install ".[cli]"')
 
 

@@ -76,6 +76,19 @@ def stopped(server, number):
 
 
 @pytest.mark.server
+def test_the_served_app_gets_none_of_the_reports_packages(folder):
+    (folder / "modules.py").write_text(
+        "import sys\nfrom starlette.responses import JSONResponse\n"
+        "async def app(scope, receive, send):\n"
+        "    await JSONResponse(list(sys.modules))(scope, receive, send)\n"
+    )
+    with run(folder, "modules:app --lifespan off") as server:
+        modules = set(server.client.get("/predict").json())
+        stopped(server, signal.SIGINT)
+    assert modules & {"stepwatch", "numpy", "jinja2", "rich"} == {"stepwatch"}
+
+
+@pytest.mark.server
 def test_ctrl_c_prints_the_report_of_this_run(folder):
     (folder / "kept.jsonl").write_text("an earlier line\n")
     with run(folder, "main:app --step main:encode --model-name m --log kept.jsonl") as server:

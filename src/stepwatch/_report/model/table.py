@@ -9,7 +9,7 @@ One rule bounds memory, in `RequestTable.halved`. After it, a row may stand for 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, IntEnum, auto
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +27,7 @@ ROW = np.dtype(
     [
         ("section", "i4"),  # The code of its source, its model or route, and its --by group.
         ("outcome", "i1"),  # An index into `OUTCOMES`.
-        ("detail", "i1"),  # A `LineDetail`.
+        ("detail", "i1"),  # One of `DETAILS`.
         ("worker", "i4"),  # A code for the process and its host.
         ("weight", "f8"),  # How many requests it stands for.
         ("total", "f8"),
@@ -40,21 +40,15 @@ CELL = np.dtype(
         ("row", "i4"),
         ("column", "i4"),  # An index into `RequestTable.columns`.
         ("value", "f8"),  # That of one of the requests that the row stands for.
-        ("count", "f8"),  # How many of those requests had the number.
+        ("count", "u4"),  # How many of those requests had the number.
         ("sum", "f8"),  # The sum over them.
     ]
 )
 OUTCOMES = ("ok", "client_error", "error", "cancelled", None)
+# How much a line tells of why its request took its time.
+ONLY_TIMES, WITH_LOOP_LAG, WITH_CAUSES = DETAILS = range(3)
 
 _SLOWEST_KEPT = 1 / 8  # The fraction of a section's rows that halving leaves alone.
-
-
-class LineDetail(IntEnum):
-    """How much a line tells of why its request took its time."""
-
-    TIMES = 0
-    LOOP_LAG = 1
-    CAUSES = 2
 
 
 class Quantity(Enum):
@@ -94,6 +88,8 @@ class RequestTable:
 
     def where(self, mask: Mask) -> "RequestTable":
         """Return a table of the rows that a boolean mask selects."""
+        if mask.all():
+            return self
         chosen = np.flatnonzero(mask)
         starts = self._row_starts[chosen]
         lengths = self._row_starts[chosen + 1] - starts
@@ -149,7 +145,9 @@ class RequestTable:
     def times(self, quantity: Quantity, name: Any) -> ExactTimes:
         """Return a column's distribution over the requests that have it."""
         cells = self._cells(quantity, name)
-        return ExactTimes(cells["value"].copy(), cells["count"].copy(), float(cells["sum"].sum()))
+        return ExactTimes(
+            cells["value"].copy(), cells["count"].astype(float), float(cells["sum"].sum())
+        )
 
     def _add_up(self, field: str, quantity: Quantity, name: Any, mask: Mask | None) -> float:
         cells = self._cells(quantity, name)
@@ -205,7 +203,7 @@ def _pair_rows(rows: NDArray[np.void]) -> tuple[_Indexes, Floats]:
     """
     merged_into, weights = np.arange(len(rows)), rows["weight"].copy()
     # Rows merge only within a stratum, so that the counts by section and outcome stay exact.
-    strata = (rows["section"] * len(OUTCOMES) + rows["outcome"]) * len(LineDetail) + rows["detail"]
+    strata = (rows["section"] * len(OUTCOMES) + rows["outcome"]) * len(DETAILS) + rows["detail"]
     remaining = np.lexsort((rows["total"], rows["section"]))
     chance = np.random.default_rng(int(weights.sum()))  # The same log gives the same report.
     lightest = 1.0

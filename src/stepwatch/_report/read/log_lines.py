@@ -45,6 +45,7 @@ _OUTPUT_KEYS = {
     PER_TOKEN: "time_per_token_seconds",
     TOKENS: "tokens",
 }
+_SITE_KEYS = ("root", "step", "route", "function", "file", "line", "generation")
 _CAUSES = {name: name for name in CAUSES}
 _OUTCOMES = {name: name for name in ("ok", "client_error", "error", "cancelled")}
 # The latency line adds a prefix to a step that has the name of one of the line's own fields.
@@ -169,23 +170,37 @@ def _cause(entry: dict[str, Any]) -> LoggedCause:
         raise TypeError(entry)
     if len(stack) > _MAX_FRAMES:
         raise LimitError(f"it has a stack of over {_MAX_FRAMES} frames")
-    route, function = _optional_name(entry.get("route")), _optional_name(entry.get("function"))
-    site = CauseSite(
-        _CAUSES.get(_optional_name(entry.get("root")) or "", cause),
-        _optional_name(entry.get("step")),
-        route if route or function else None,  # Only with a function does "" mean no request.
-        function,
-        _optional_name(entry.get("file")),
-        _optional_integer(entry.get("line")),
-        _optional_integer(entry.get("generation")),
+    site = _site(cause, *map(entry.get, _SITE_KEYS))
+    frames = _stack(tuple(map(tuple, stack))) if stack else ()
+    return LoggedCause(cause, seconds, site, _optional_name(entry.get("during")), frames)
+
+
+@lru_cache(maxsize=64, typed=True)  # A few places in the code make most of a log's causes.
+def _site(
+    cause: str,
+    root: object,
+    step: object,
+    route: object,
+    function: object,
+    file: object,
+    line: object,
+    generation: object,
+) -> CauseSite:
+    route_name, function_name = _optional_name(route), _optional_name(function)
+    return CauseSite(
+        _CAUSES.get(_optional_name(root) or "", cause),
+        _optional_name(step),
+        route_name if route_name or function_name else None,  # "" alone means nothing.
+        function_name,
+        _optional_name(file),
+        _optional_integer(line),
+        _optional_integer(generation),
     )
-    during = _optional_name(entry.get("during"))
-    return LoggedCause(cause, seconds, site, during, tuple(map(_frame, stack)))
 
 
-def _frame(frame: list[Any]) -> StackFrame:
-    function, file, line = frame
-    return _name(function), _name(file), _optional_integer(line)
+@lru_cache(maxsize=64)
+def _stack(frames: tuple[tuple[Any, ...], ...]) -> tuple[StackFrame, ...]:
+    return tuple((_name(name), _name(file), _optional_integer(line)) for name, file, line in frames)
 
 
 def _optional_number(value: Any, limit: float = MAX_SECONDS) -> float | None:

@@ -24,7 +24,14 @@ from ..model.request import (
     TOTAL,
     Model,
 )
-from ..model.table import OUTCOMES, LineDetail, Mask, Quantity, RequestTable
+from ..model.table import (
+    OUTCOMES,
+    WITH_CAUSES,
+    WITH_LOOP_LAG,
+    Mask,
+    Quantity,
+    RequestTable,
+)
 from ..model.times import ExactTimes, Floats
 from ..model.traffic import (
     MIN_REQUESTS_FOR_TAIL,
@@ -148,8 +155,8 @@ def aggregate(
         in_steps=_in_steps(table),
         parts=parts,
         outputs=_outputs(table),
-        loop=_loop_evidence(table, (detail >= LineDetail.LOOP_LAG) & ~warm_up) if has_lag else None,
-        causes=_cause_evidence(table, (detail == LineDetail.CAUSES) & ~warm_up, hold_by_route),
+        loop=_loop_evidence(table, (detail >= WITH_LOOP_LAG) & ~warm_up) if has_lag else None,
+        causes=_cause_evidence(table, (detail == WITH_CAUSES) & ~warm_up, hold_by_route),
         warm_up_requests=round(table.requests(warm_up)),
         table=table,
     ).with_shares(total.mean, overlap=table.sum(_MEASURE, OVERLAP) / requests)

@@ -24,13 +24,22 @@ from ..model.request import (
     Model,
     SecondsByPart,
 )
-from ..model.table import CELL, OUTCOMES, ROW, LineDetail, Quantity, RequestTable
+from ..model.table import (
+    CELL,
+    ONLY_TIMES,
+    OUTCOMES,
+    ROW,
+    WITH_CAUSES,
+    WITH_LOOP_LAG,
+    Quantity,
+    RequestTable,
+)
 from ..model.traffic import Source
 
 OTHER = "_other"  # The name under which everything past a limit on names is counted.
 IN_APP = "app"  # A request's stages are the two in `BEFORE_APP`, and this one.
 
-MAX_CELLS = 3_000_000  # Past this, the table is halved. A request has 12 to 30 cells.
+MAX_CELLS = 2_000_000  # Past this, the table is halved. A request has 12 to 30 cells.
 
 _CELLS_PER_CHUNK = 50_000  # So many are kept in lists, before they go into arrays.
 _MAX_NAMES = {  # For each family of names, how many one scope may have, and all scopes together.
@@ -184,7 +193,7 @@ class RequestLog:
         total, durations, self_times = request.total, request.durations, request.self_times
         measures, columns, values = request.measures, self._cell_columns, self._cell_values
         earlier_cells = len(values)
-        detail = LineDetail.LOOP_LAG if LOOP_LAG in measures else LineDetail.TIMES
+        detail = WITH_LOOP_LAG if LOOP_LAG in measures else ONLY_TIMES
         if SERVER_WAIT in measures:
             section.latest_server_waits[worker] = measures[SERVER_WAIT]
         elif request.causes is not None and section.latest_server_waits:
@@ -206,7 +215,7 @@ class RequestLog:
             columns.append(section.route_total_code(request.route))
             values.append(total)
         if request.causes is not None:
-            detail = LineDetail.CAUSES
+            detail = WITH_CAUSES
             columns.append(section.loop_hold_code(request.route))
             values.append(request.loop_held * request.sample_weight)
             for cause, seconds, site, _, _ in request.causes:
@@ -233,7 +242,7 @@ class RequestLog:
         row_numbers = np.arange(first_row, first_row + len(self._rows))
         cells["row"] = np.repeat(row_numbers, np.array(self._cell_counts, int))
         cells["column"], cells["value"] = self._cell_columns, self._cell_values
-        cells["count"], cells["sum"] = 1.0, cells["value"]
+        cells["count"], cells["sum"] = 1, cells["value"]
         self._row_chunks.append(np.array(self._rows, ROW))
         self._cell_chunks.append(cells)
         self._rows, self._cell_counts, self._cell_columns, self._cell_values = [], [], [], []

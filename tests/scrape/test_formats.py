@@ -22,9 +22,12 @@ PROMETHEUS_3 = (
     f"{OPENMETRICS};version=1.0.0;escaping=allow-utf-8;q=0.6,{OPENMETRICS};version=0.0.1;q=0.5,"
     f"{TEXT};version=1.0.0;escaping=allow-utf-8;q=0.4,{TEXT};version=0.0.4;q=0.3,*/*;q=0.2"
 )
+PROTOBUF = (
+    "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFamily;encoding=delimited"
+)
+ESCAPES = tuple(map(int, version("prometheus-client").split(".")[:2])) >= (0, 23)
 needs_escaping = pytest.mark.skipif(
-    tuple(map(int, version("prometheus-client").split(".")[:2])) < (0, 23),
-    reason="this prometheus-client does not negotiate escaping",
+    not ESCAPES, reason="this prometheus-client does not negotiate escaping"
 )
 
 
@@ -168,3 +171,23 @@ async def test_negative_bounds_and_sums_are_valid_in_openmetrics(recorder, regis
     assert Scrape(text).by("value_sum", "sign") == {"plus": 2}
     classic = Scrape((await get(recorder, TEXT))[1])
     assert (classic.total("bound_sum"), classic.total("value_count")) == (0.5, 2)
+
+
+@pytest.mark.parametrize("accept", [PROMETHEUS_2, PROMETHEUS_3, f"{PROTOBUF},{PROMETHEUS_3}"])
+@pytest.mark.parametrize(
+    ("knative", "host", "classic"),
+    [(True, "localhost:8080", True), (True, "10.0.0.7:8080", False), (False, "localhost", False)],
+    ids=["the sidecar", "straight to the pod", "no Knative"],
+)
+async def test_kserves_sidecar_gets_classic_text_whatever_it_passes_on(
+    registry, monkeypatch, accept, knative, host, classic
+):
+    if knative:
+        monkeypatch.setenv("K_REVISION", "ranker-predictor-00001")
+    Gauge("own.tokens" if ESCAPES else "own_tokens", "", registry=registry)
+    exporter = PrometheusExporter(registry=registry, exemplars=True, native_histograms=True)
+    app = configure(exporters=[exporter]).metrics_app
+    reply = await call(app, headers={"accept": accept, "host": host})
+    assert reply.header("content-type")[0].startswith(f"{TEXT}; version=0.0.4") == classic
+    if classic:
+        assert Scrape(reply.body).series("own_tokens") == [({}, 0)]

@@ -2,10 +2,13 @@
 
 import os
 import signal
+from io import BytesIO
 
 import pytest
 
 from stepwatch import configure
+from stepwatch._scrape.family import Exponential, Family
+from stepwatch._scrape.protobuf import our_family
 from stepwatch.exporters import PrometheusExporter
 from support import call, eventually, prometheus, uvicorn
 
@@ -124,3 +127,34 @@ async def test_protobuf_is_served_only_if_it_is_on_and_preferred(native, accept,
     recorder = configure(exporters=[PrometheusExporter(native_histograms=native)])
     reply = await call(recorder.metrics_app, headers={"accept": accept})
     assert reply.header("content-type")[0].startswith(answer)
+
+
+def varint(stream):
+    byte = stream.read(1)[0]
+    return byte if byte < 128 else byte - 128 + 128 * varint(stream)
+
+
+def fields(message, number):
+    """Return each value of a message's field: an integer, or else bytes."""
+    stream, found = BytesIO(message), []
+    while stream.tell() < len(message):
+        field, kind = divmod(varint(stream), 8)
+        value = varint(stream) if kind == 0 else stream.read(8 if kind == 1 else varint(stream))
+        found += [value] * (field == number)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("native_count", "buckets"),
+    [(5, [2, 5, 5]), (4, [2, 4, 4]), (6, [2, 5, 6])],
+    ids=["they agree", "the native buckets lag", "the classic buckets lag"],
+)
+def test_the_count_is_the_last_bucket_even_if_a_worker_was_counting(native_count, buckets):
+    family, key = Family("a_seconds", "histogram", "", (1.0, 2.0)), ((), ())
+    family.series[key] = [2.0, 3.0, 0.0, 8.0]
+    family.exponential = {key: Exponential([(0, [2.0, native_count - 2.0])])}
+    page = BytesIO(our_family(family, None, utf8_names=False))
+    [series] = fields(page.read(varint(page)), 4)
+    [histogram] = fields(series, 7)
+    assert fields(histogram, 1) == [native_count]
+    assert [fields(bucket, 1)[0] for bucket in fields(histogram, 3)] == buckets

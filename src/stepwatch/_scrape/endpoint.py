@@ -112,7 +112,9 @@ class Endpoint:
         protobuf = any(each.protobuf for each in self._sources)
         try:
             names = frozenset(parse_qs(query).get("name[]", ()))
-            chosen = choose_format(header("accept"), openmetrics=openmetrics, protobuf=protobuf)
+            chosen = choose_format(
+                header("accept"), openmetrics=openmetrics, protobuf=protobuf, host=header("host")
+            )
             rendering = self._renderings.get(
                 (chosen, names, contents),
                 lambda: page.render(self._pipeline.metrics, self._sources, chosen, names, contents),

@@ -32,9 +32,8 @@ def _label_text(name: str, value: str) -> str:
 
 @dataclass
 class Exponential:
-    """A series' exponential buckets, and the sum of the values in them."""
+    """A series' exponential buckets."""
 
-    sum: float = 0.0
     pages: list[tuple[int, list[float]]] = field(default_factory=list)
     """Counts of consecutive buckets, each with its first bucket's number. They may overlap."""
 

@@ -1,5 +1,6 @@
 """The one place that chooses a scrape's format, from the request's `Accept` header."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -46,12 +47,16 @@ class Format:
         return self.content_type.startswith("text/plain") and "dots" not in self.content_type
 
 
-def choose_format(accept: str | None, *, openmetrics: bool, protobuf: bool = False) -> Format:
+def choose_format(
+    accept: str | None, *, openmetrics: bool, protobuf: bool = False, host: str | None = None
+) -> Format:
     """Return the format that the client likes best, or else the classic text format.
 
     prometheus-client ignores q-values, so it is offered the client's choices one at a time.
     """
     choices = preferences(accept)
+    if _may_be_kserves_sidecar(host):
+        choices = [(kind, each) for kind, each in choices if _is_classic_text(kind, each)]
     for media_type, parameters in choices:
         version = parameters.get("version", "")
         wanted = media_type, parameters.get("proto"), parameters.get("encoding")
@@ -73,6 +78,20 @@ def choose_format(accept: str | None, *, openmetrics: bool, protobuf: bool = Fal
         comments = chosen.is_plain_text and parameters.get("exponential") == "1"
         return replace(chosen, has_exponential_buckets=comments)
     return _format("")
+
+
+def _may_be_kserves_sidecar(host: str | None) -> bool:
+    """Tell whether a scrape with this `Host` header may come through KServe's sidecar.
+
+    The sidecar passes on Prometheus's `Accept` and `User-Agent`, but parses only the classic text
+    format, and answers 200 when that fails. It runs only under Knative, which sets K_REVISION, and
+    it always asks `localhost`.
+    """
+    return "K_REVISION" in os.environ and (host or "").partition(":")[0] == "localhost"
+
+
+def _is_classic_text(media_type: str, parameters: dict[str, str]) -> bool:
+    return media_type == "text/plain" and parameters.get("version", "0.0.4") == "0.0.4"
 
 
 def _format(choice: str) -> Format:

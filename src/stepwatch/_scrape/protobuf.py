@@ -29,12 +29,13 @@ def our_family(family: Family, additions: Metric | None, *, utf8_names: bool) ->
     bounds = [*map(_pack_double, family.bounds), _pack_double(float("inf"))]
     for key, numbers in family.series.items():
         if family.type == "histogram":
-            counts = list(accumulate(numbers[:-1]))
+            counts, native = list(accumulate(numbers[:-1])), b""
+            if family.exponential is not None:
+                first, native_counts = family.exponential.get(key, Exponential()).counts()
+                counts = _with_total(counts, sum(native_counts))
+                native = _native_buckets(first, native_counts)
             value = _classic_buckets(bounds, counts, family.exemplars.get(key, {}))
-            if family.exponential is None:
-                value += _integer(1, counts[-1]) + _double(2, numbers[-1])
-            else:
-                value += _native_buckets(family.exponential.get(key) or Exponential())
+            value += _integer(1, counts[-1]) + _double(2, numbers[-1]) + native
         else:
             value = _double(1, numbers[0])
         series.append(_series(family.type, zip(*key, strict=True), value))
@@ -134,8 +135,17 @@ def _bucket_up_to_bound(count: float) -> bytes:
     return _message(3, _integer(1, count) + _double(2, 0))[:-8]
 
 
-def _native_buckets(histogram: Exponential) -> bytes:
-    first, counts = histogram.counts()
+def _with_total(cumulative_counts: list[float], total: float) -> list[float]:
+    """Return classic buckets whose `+Inf` bucket has the total of the native ones.
+
+    A message has one count for both kinds, and Prometheus can reject it if either disagrees. They
+    do when a worker was between counting a value in one kind and in the other. If neither argument
+    falls from one scrape to the next, no result does, so Prometheus sees no restart.
+    """
+    return [*(min(count, total) for count in cumulative_counts[:-1]), total]
+
+
+def _native_buckets(first: int, counts: list[float]) -> bytes:
     zero_count = 0.0
     if first == histograms.ZERO_BUCKET:
         first, zero_count = first + 1, counts.pop(0)
@@ -146,8 +156,6 @@ def _native_buckets(histogram: Exponential) -> bytes:
     changes = map(sub, in_use, [0.0, *in_use])
     return b"".join(
         [
-            _integer(1, sum(in_use, zero_count)),
-            _double(2, histogram.sum),
             _SCHEMA_AND_THRESHOLD,
             _integer(7, zero_count),
             *spans,

@@ -57,8 +57,8 @@ def families_from(
 def _add_exponential(family: Family, totals: Totals, spec: Spec) -> None:
     """Add a stored histogram's exponential buckets."""
     series = family.exponential = family.exponential or {}
-    for values, cells in totals[spec].items():
-        series.setdefault((spec.labels, values), Exponential()).sum += cells[-1]
+    for values in totals[spec]:
+        series.setdefault((spec.labels, values), Exponential())
     for values, cells in totals.get(histograms.pages_of(spec), {}).items():
         if histogram := series.get((spec.labels, values[:-1])):
             histogram.pages.append((int(values[-1]) * histograms.PAGE_SIZE, cells))

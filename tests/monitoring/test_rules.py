@@ -166,6 +166,7 @@ CASES = {
     "more is dropped": ("DataDropped", dropping("1x30 2x30"), 35, True),
     "the first drop": ("DataDropped", dropping("_x30 1x30"), 35, True),
     "an old drop": ("DataDropped", dropping("_x30 1x30"), 50, False),
+    "an old drop and a failed scrape": ("DataDropped", dropping("1x29 stale 1x30"), 45, False),
     "a new series at zero": ("DataDropped", dropping("_x30 0x30"), 35, False),
 }
 
@@ -192,14 +193,16 @@ def test_the_rules_are_valid(promtool):
 
 @pytest.mark.server
 @pytest.mark.parametrize(
-    ("up", "started", "counted"),
-    [("1x20", 0, True), ("_x10 1x10", 590, True), ("_x10 1x10", 0, False), ("0x9 1x10", 0, False)],
-    ids=["a server that was scraped", "a new server", "a new target", "after failed scrapes"],
+    ("in_flight", "started", "counted"),
+    [("0x20", 0, True), ("_x10 0x10", 590, True), ("_x10 0x10", 0, False)],
+    ids=["a server that was scraped", "a new server", "an old server that was not"],
 )
-def test_a_first_value_counts_only_if_it_is_known_to_be_recent(promtool, up, started, counted):
+def test_a_first_value_counts_only_if_it_is_known_to_be_recent(
+    promtool, in_flight, started, counted
+):
     target = {"job": "app", "instance": "a:80"}
     inputs = [
-        {"series": selector("up", target), "values": up},
+        {"series": selector("stepwatch_requests_in_flight", target), "values": in_flight},
         {"series": selector("process_start_time_seconds", target), "values": f"_x10 {started}x10"},
         series(f"{REQUESTS}_count", "_x10 300x10", **target),
     ]
@@ -210,6 +213,25 @@ def test_a_first_value_counts_only_if_it_is_known_to_be_recent(promtool, up, sta
             "exp_samples": [{"labels": "{}", "value": rate}],
         }
         for minute, rate in {12: int(counted), 16: 0}.items()
+    ]
+    promtool("test", "rules", "test.yml", test={"input_series": inputs, "promql_expr_test": checks})
+
+
+@pytest.mark.server
+def test_a_scrape_that_is_up_but_lacks_our_series_makes_no_burst(promtool):
+    target = {"job": "app", "instance": "a:80"}
+    inputs = [
+        {"series": selector("up", target), "values": "1x30"},
+        {"series": selector("stepwatch_requests_in_flight", target), "values": "0x9 stale 0x20"},
+        series(f"{REQUESTS}_count", "1000000+60x9 stale 1000660+60x20", **target),
+    ]
+    checks = [
+        {
+            "expr": "round(sum(model:stepwatch_requests:rate5m))",
+            "eval_time": f"{minute}m",
+            "exp_samples": [{"labels": "{}", "value": 1}],
+        }
+        for minute in range(9, 18)
     ]
     promtool("test", "rules", "test.yml", test={"input_series": inputs, "promql_expr_test": checks})
 

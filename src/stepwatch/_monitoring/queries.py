@@ -25,6 +25,9 @@ def _terms(name: str, matchers: str, window: str, native: bool) -> list[str]:
 
     A series is known to be new only if its server was scraped without it, or is new itself. One
     that Prometheus has only just begun to scrape may have been counting for days.
+
+    The proof of such a scrape is a gauge that each of our pages has. `up` is no proof, because a
+    sidecar answers 200 even when it could not get our page.
     """
     seconds, sample = _WINDOW_SECONDS[window], name.rpartition("_")[2]
     series = name + matchers
@@ -39,5 +42,6 @@ def _terms(name: str, matchers: str, window: str, native: bool) -> list[str]:
         first, later = f"histogram_{sample}{first} / {seconds}", f"histogram_{sample}({later})"
     else:
         first += f" / {seconds}"
-    known = f"up offset {window} == 1 or process_start_time_seconds > time() - {seconds}"
-    return [first, f"and on (job, instance) ({known})", f"or {later}"]
+    was_scraped = f"stepwatch_requests_in_flight offset {window}"
+    is_new = f"process_start_time_seconds > time() - {seconds}"
+    return [first, f"and on (job, instance) ({was_scraped}", f"  or {is_new})", f"or {later}"]

@@ -160,11 +160,13 @@ groups:
             The event loop on {{ $labels.hostname }} runs {{ $value | humanizeDuration }} late on
             average. With diagnose=True, `stepwatch report` names the code that blocks it.
 
-      # A reason's series begins with its first drop, which increase() cannot see.
+      # A reason's series begins with its first drop, which increase() cannot see. It must have been
+      # absent for a while, or one failed scrape would make an old drop look new.
       - alert: StepwatchDataDropped
         expr: |
           increase(stepwatch_dropped_total[15m]) > 0
-          or (stepwatch_dropped_total > 0 unless stepwatch_dropped_total offset 15m)
+          or (stepwatch_dropped_total > 0
+            unless last_over_time(stepwatch_dropped_total[15m] offset 15m))
         labels:
           severity: warning
         annotations:

@@ -291,6 +291,33 @@ def test_what_is_turned_off_is_not_sent(collector, run, env, paths):
     assert {path for path, _ in collector.posts} == paths
 
 
+@pytest.mark.server
+def test_what_cannot_be_followed_gets_a_warning_and_the_rest_is_sent(collector, run):
+    warned = {
+        "OTEL_TRACES_EXPORTER": ("Console, otlp,", "'console'.*traces over OTLP"),
+        "OTEL_METRICS_EXPORTER": ("otlp,prometheus", r"add PrometheusExporter\(\)"),
+        "OTEL_METRICS_EXEMPLAR_FILTER": ("never", "trace_based or always_on or always_off"),
+        "OTEL_EXPORTER_OTLP_METRICS_PROTOCOL": ("http/json", "http/protobuf or grpc"),
+        "OTEL_METRIC_EXPORT_INTERVAL": ("10s", "60000 is used.*whole number"),
+        "OTEL_BSP_MAX_QUEUE_SIZE": ("0", "2048 is used.*whole number"),
+        "OTEL_CONFIG_FILE": ("otel.yaml", "is ignored"),
+    }
+    env = {name: value for name, (value, _) in warned.items()}
+    result = run("configure(exporters=[OpenTelemetryExporter.from_env()]); serve()", **env)
+    assert {path for path, _ in collector.posts} == {"/v1/traces", "/v1/metrics"}
+    assert len(result.stderr.splitlines()) == len(warned)
+    for name, (_, message) in warned.items():
+        assert re.search(f"{name} .*{message}", result.stderr)
+
+
+@pytest.mark.server
+def test_another_exporter_alone_does_not_fall_back_to_otlp(collector, run):
+    source = "configure(exporters=[OpenTelemetryExporter.from_env()]); serve()"
+    result = run(source, OTEL_METRICS_EXPORTER="prometheus")
+    assert {path for path, _ in collector.posts} == {"/v1/traces"}
+    assert "It sends no metrics." in result.stderr
+
+
 OUTAGE = """
     import gc, logging
     from opentelemetry.sdk.trace import ReadableSpan
@@ -468,13 +495,8 @@ def test_the_sdk_is_made_under_no_lock_and_only_one_is_kept(collector, run):
 @pytest.mark.parametrize(
     ("name", "value", "fix"),
     [
-        ("OTEL_METRICS_EXEMPLAR_FILTER", "never", "trace_based or always_on or always_off"),
-        ("OTEL_EXPORTER_OTLP_METRICS_PROTOCOL", "http/json", "http/protobuf or grpc"),
-        ("OTEL_TRACES_EXPORTER", "zipkin", "otlp or none"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "127.0.0.1:1", "must be a URL"),
         ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://127.0.0.1:port", "must be a URL"),
-        ("OTEL_METRIC_EXPORT_INTERVAL", "10s", "whole number"),
-        ("OTEL_BSP_MAX_QUEUE_SIZE", "0", "whole number"),
         ("OTEL_SPAN_LINK_COUNT_LIMIT", "many", "integer"),
     ],
 )

@@ -67,7 +67,7 @@ class OpenTelemetryExporter(BuiltInExporter):
 
         Raises:
             ImportError: The protocol's extra, `otlp` or `otlp-grpc`, is not installed.
-            ValueError: A variable has a value that cannot work.
+            ValueError: An endpoint is no URL, or the SDK refuses a span limit.
         """
         if settings := read_settings():
             exporter = cls._with_an_sdk(settings)

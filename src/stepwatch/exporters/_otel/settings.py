@@ -1,10 +1,17 @@
-"""The `OTEL_*` variables that we must read ourselves. The SDK reads all the others."""
+"""The `OTEL_*` variables that we must read ourselves. The SDK reads all the others.
 
+A platform often sets them for all of its programs. So, as OpenTelemetry's specification asks, a
+choice or a number that we cannot use gets a warning, and does not stop the app.
+"""
+
+import logging
 import os
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
+
+_log = logging.getLogger("stepwatch")
 
 # For each protocol, the package that speaks it and the extra that installs that package.
 _PROTOCOLS = {"http/protobuf": ("http", "otlp"), "grpc": ("grpc", "otlp-grpc")}
@@ -32,6 +39,12 @@ def read_settings() -> Settings | None:
     """Return None if nothing is to be sent. Raises ValueError or ImportError if it cannot work."""
     if _text("OTEL_SDK_DISABLED").lower() == "true":
         return None
+    for name in filter(_text, ("OTEL_CONFIG_FILE", "OTEL_EXPERIMENTAL_CONFIG_FILE")):
+        _log.warning(
+            "%s is ignored: from_env() follows only the other OTEL_* variables. To use the file, "
+            "set up the SDK from it yourself, and pass a plain OpenTelemetryExporter().",
+            name,
+        )
     traces = _destination("TRACES", "trace_exporter", "OTLPSpanExporter")
     metrics = _destination("METRICS", "metric_exporter", "OTLPMetricExporter")
     if not (traces or metrics):
@@ -49,7 +62,7 @@ def read_settings() -> Settings | None:
 
 
 def _destination(signal: str, module: str, class_name: str) -> Destination | None:
-    if _choice(f"OTEL_{signal}_EXPORTER", "otlp", "none") == "none":
+    if not _asks_for_otlp(signal):
         return None
     protocol = _choice(_deciding_variable(signal, "PROTOCOL"), *_PROTOCOLS)
     package, extra = _PROTOCOLS[protocol]
@@ -69,6 +82,24 @@ def _destination(signal: str, module: str, class_name: str) -> Destination | Non
     return Destination(getattr(exporters, class_name), endpoint or None)
 
 
+def _asks_for_otlp(signal: str) -> bool:
+    """Tell whether the signal's list of exporters has `otlp`, and warn of those that we lack.
+
+    A list of others does not fall back to `otlp`, which would send data where nobody asked for it.
+    """
+    name = f"OTEL_{signal}_EXPORTER"
+    exporters = {each.strip() for each in _text(name).lower().split(",")} - {""} or {"otlp"}
+    if others := sorted(exporters - {"otlp", "none"}):
+        _log.warning(
+            "%s names %s, but from_env() has only otlp. It sends %s.%s",
+            name,
+            ", ".join(map(repr, others)),
+            f"{signal.lower()} over OTLP" if "otlp" in exporters else f"no {signal.lower()}",
+            " For a scrape, add PrometheusExporter()." * ("prometheus" in others),
+        )
+    return "otlp" in exporters
+
+
 def _deciding_variable(signal: str, option: str) -> str:
     """Return the name of the signal's own variable if that is set, or else of the common one."""
     name = f"OTEL_EXPORTER_OTLP_{signal}_{option}"
@@ -81,14 +112,17 @@ def _text(name: str) -> str:
 
 def _choice(name: str, default: str, *others: str) -> str:
     if (value := _text(name).lower() or default) not in (default, *others):
-        raise ValueError(f"{name} is {value!r}. Set it to {' or '.join((default, *others))}.")
+        choices = " or ".join((default, *others))
+        _log.warning("%s is %r, so %s is used. Set it to %s.", name, value, default, choices)
+        return default
     return value
 
 
 def _number(name: str, default: int) -> int:
     text = _text(name) or str(default)
     if not (text.isdecimal() and 0 < int(text) < 2**31):
-        raise ValueError(f"{name} must be a whole number above 0, such as {default}, not {text!r}.")
+        _log.warning("%s is %r, so %s is used. Write a whole number above 0.", name, text, default)
+        return default
     return int(text)
 
 

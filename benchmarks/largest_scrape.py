@@ -54,20 +54,24 @@ def serve(recorder, traffic, seed):
 
 
 def measure(traffic):
-    with tempfile.TemporaryDirectory() as os.environ["STEPWATCH_DIR"]:
-        recorder = configure(name="app", exporters=[exporter := PrometheusExporter()])
-        for seed in range(WORKERS):
-            worker = FORK.Process(target=serve, args=(recorder, traffic, seed))
-            worker.start(), worker.join()
-            assert worker.exitcode == 0
-        exporter.render()  # This one merges the dead workers' files.
-        began = time.process_time()
-        body = exporter.render()
-        seconds, lines = time.process_time() - began, body.count(b"\n")
+    recorder = configure(name="app", exporters=[exporter := PrometheusExporter()])
+    for seed in range(WORKERS):
+        in_a_child(serve, recorder, traffic, seed)
+    exporter.render()  # This one merges the dead workers' files.
+    began = time.process_time()
+    body = exporter.render()
+    seconds, lines = time.process_time() - began, body.count(b"\n")
     print(f"{traffic.__name__}: {len(body) / 1e6:.1f} MB, {lines:,} lines, {seconds:.2f} s of CPU")
+
+
+def in_a_child(function, *arguments):
+    child = FORK.Process(target=function, args=arguments)
+    child.start(), child.join()
+    assert child.exitcode == 0
 
 
 if __name__ == "__main__":
     for each in (many_steps, every_label):
-        child = FORK.Process(target=measure, args=(each,))
-        child.start(), child.join()
+        # A process that uses the directory would put it back, so the work is done in a child.
+        with tempfile.TemporaryDirectory() as os.environ["STEPWATCH_DIR"]:
+            in_a_child(measure, each)

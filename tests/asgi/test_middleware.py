@@ -108,11 +108,16 @@ async def test_new_ids_are_distinct_uuid4s():
 
 
 async def test_one_response_object_gets_one_id_each_time():
-    response = PlainTextResponse("hi", headers={"X-Request-Id": "the app's"})
+    response = PlainTextResponse("hi")
     before = list(response.raw_headers)
     app = instrument(response, new_id=sequential_ids())
     assert [(await call(app)).header("x-request-id") for _ in "ab"] == [["req-1"], ["req-2"]]
     assert response.raw_headers == before
+
+
+async def test_an_id_that_the_app_puts_on_its_reply_stays():
+    app = instrument(PlainTextResponse("hi", headers={"X-Request-Id": "the app's"}))
+    assert (await call(app)).header("x-request-id") == ["the app's"]
 
 
 async def test_a_handler_that_raises(seen):

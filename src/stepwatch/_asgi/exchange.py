@@ -28,8 +28,8 @@ SCOPE_KEY = "stepwatch.exchange"
 """Where a scope holds its `Request`, or None if an outer app has chosen not to count it."""
 
 _BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
-# This header's value is replaced by our id. An id header of any other name belongs to a gateway or
-# a tracer, and keeps the value that it has.
+# In a request, this header's value is replaced by our id. An id header of any other name belongs to
+# a gateway or a tracer, and keeps the value that it has.
 _OUR_HEADER = b"x-request-id"
 _MAX_SPAN_PATH = 2048
 _SLOW_SEND_SECONDS = 0.001
@@ -191,9 +191,7 @@ class HttpExchange:
         name, headers = self._id_header[0], [*message.get("headers", ())]
         for each, _ in headers:
             if each.lower() == name:
-                if name == _OUR_HEADER:
-                    headers = [*_without(name, headers), self._id_header]
-                break
+                break  # An id that the app has put on its reply stays.
         else:
             headers.append(self._id_header)
         if self._options.server_timing and self.request.pending_steps:

@@ -1,53 +1,22 @@
 """Request ids, step timing and metrics for the ASGI app that serves your model."""
 
-from ._app_metrics import Counter, Gauge, Histogram
-from ._capture.blocks import request
-from ._capture.current import (
-    RequestIdFilter,
-    current_request_id,
-    mark_failed,
-    report_tokens,
-    request_id_headers,
-    set_labels,
-    set_model,
-    set_values,
-)
-from ._capture.handlers import instrument_handler
-from ._capture.queues import Ticket, batch, enqueue, queued
-from ._capture.steps import step, timed_step
-from ._capture.unrecorded import unrecorded
-from ._core.records import Labels, Outcome
-from ._core.schema import DimensionSchema
-from ._middleware import StepwatchMiddleware, get_recorder, instrument
-from ._recorder import Recorder, configure
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Counter",
-    "DimensionSchema",
-    "Gauge",
-    "Histogram",
-    "Labels",
-    "Outcome",
-    "Recorder",
-    "RequestIdFilter",
-    "StepwatchMiddleware",
-    "Ticket",
-    "batch",
-    "configure",
-    "current_request_id",
-    "enqueue",
-    "get_recorder",
-    "instrument",
-    "instrument_handler",
-    "mark_failed",
-    "queued",
-    "report_tokens",
-    "request",
-    "request_id_headers",
-    "set_labels",
-    "set_model",
-    "set_values",
-    "step",
-    "timed_step",
-    "unrecorded",
-]
+if TYPE_CHECKING:
+    from ._public import *  # noqa: F403
+else:
+    # The names are imported at first use, so that `stepwatch.auto` can import an app before any of
+    # our dependencies. Some of those read variables at import, which the app may set in its code.
+
+    def __getattr__(name):
+        if name == "__all__" or not name.startswith("_"):
+            from . import _public
+
+            globals().update({each: getattr(_public, each) for each in _public.__all__})
+            globals()["__all__"] = _public.__all__
+        if name not in globals():
+            raise AttributeError(f"module 'stepwatch' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -4,9 +4,8 @@ import hashlib
 import multiprocessing
 import os
 import re
+import signal
 import sys
-import threading
-import traceback
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -118,23 +117,19 @@ def _key_is_random() -> bool:
 
 def _in_fork_server() -> bool:
     unnamed = multiprocessing.current_process().name == "MainProcess"
-    return unnamed and _on_main_threads_stack("multiprocessing.forkserver", "main")
+    command = " ".join(sys.orig_argv)
+    return unnamed and "from multiprocessing.forkserver import main" in command
 
 
 def in_gunicorn_master() -> bool:
-    return _on_main_threads_stack("gunicorn.app.base") and not _in_gunicorn_worker()
+    return "gunicorn.arbiter" in sys.modules and not _in_gunicorn_worker()
 
 
 def _in_gunicorn_worker() -> bool:
-    # SERVER_SOFTWARE cannot tell: the master has it too, and so does any program a worker starts.
-    return _on_main_threads_stack("gunicorn.workers.base")
-
-
-def _on_main_threads_stack(module: str, function: str | None = None) -> bool:
-    if module not in sys.modules:
+    # A worker keeps the master's handler of SIGTTIN, a method of the arbiter, which has the
+    # master's pid. SERVER_SOFTWARE cannot tell: the master has it too, and so does any program
+    # that a worker starts.
+    if (module := sys.modules.get("gunicorn.arbiter")) is None:
         return False
-    top = sys._current_frames().get(threading.main_thread().ident or 0)
-    return any(
-        frame.f_globals.get("__name__") == module and function in (None, frame.f_code.co_name)
-        for frame, _ in traceback.walk_stack(top)
-    )
+    arbiter = getattr(signal.getsignal(signal.SIGTTIN), "__self__", None)
+    return isinstance(arbiter, module.Arbiter) and bool(arbiter.pid != os.getpid())

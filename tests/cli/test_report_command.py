@@ -18,7 +18,7 @@ from importlib.metadata import version
 
 import pytest
 
-from cli.diagnosed import cause, line, log
+from report.diagnosed import cause, line, log
 from stepwatch import enqueue, request, step
 from stepwatch._cli import main
 from support import EXAMPLES, ROOT, eventually, run_script, uvicorn

@@ -3,7 +3,7 @@
 import heapq
 import random
 
-from cli.diagnosed import line
+from report.diagnosed import line
 
 
 def two_sizes(chance):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cli.diagnosed import cause, line, log
+from report.diagnosed import cause, line, log
 
 FAILED, WITHIN, UNCLEAR = (3, "failed"), (0, "within"), (0, "unclear")
 

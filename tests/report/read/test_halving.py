@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 from pytest import approx  # noqa: PT013
 
-from cli.diagnosed import FORWARD, cause, line, log
+from report.diagnosed import FORWARD, cause, line, log
 from stepwatch._report.read import request_log
 from stepwatch._report.read.reader import LineReader
 

@@ -7,7 +7,7 @@ import random
 import pytest
 from pytest import approx  # noqa: PT013
 
-from cli.diagnosed import FORWARD, cause, line, log
+from report.diagnosed import FORWARD, cause, line, log
 
 FORMATS = ("json", "latency", "scrape")
 

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 from rich.console import Console
 
-from cli.diagnosed import FORWARD, cause, line, log, unsampled
+from report.diagnosed import FORWARD, cause, line, log, unsampled
 from stepwatch._report.findings import examine
 from stepwatch._report.read.reader import LineReader
 from stepwatch._report.views import terminal

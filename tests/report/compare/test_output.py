@@ -6,7 +6,7 @@ import shlex
 import pytest
 from pytest import approx  # noqa: PT013
 
-from cli.diagnosed import cause, line, log
+from report.diagnosed import cause, line, log
 from support import ROOT
 
 MANUAL = (ROOT / "docs" / "compare.md").read_text()

@@ -10,7 +10,7 @@ from datetime import datetime
 import pytest
 from pytest import approx  # noqa: PT013
 
-from cli.diagnosed import FORWARD, cause, line, log, scrape
+from report.diagnosed import FORWARD, cause, line, log, scrape
 from support import eventually, uvicorn
 
 LIMITS = [f"--fail-if={each}>+5%" for each in ("mean", "predict.mean", "p50", "p95")]

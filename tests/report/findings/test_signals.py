@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx  # noqa: PT013
 
-from cli.diagnosed import MODEL, histogram, line, log, sample, scrape
+from report.diagnosed import MODEL, histogram, line, log, sample, scrape
 
 STEPS = {"fetch": [80] * 50, "predict": [20] * 50}
 HELD = scrape([100] * 50, STEPS, lag=90 * 50, ticks=[90] * 10)

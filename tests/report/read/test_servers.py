@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx  # noqa: PT013
 
-from cli.diagnosed import scrape
+from report.diagnosed import scrape
 from stepwatch._cli import main
 
 EARLY, LATE = [10] * 30, [10] * 30 + [40] * 20

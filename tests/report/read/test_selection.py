@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from cli.diagnosed import cause, histogram, line, log, scrape
+from report.diagnosed import cause, histogram, line, log, scrape
 from stepwatch._cli import main
 
 LATENCY = (

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from cli.diagnosed import FORWARD, cause, line, log
-from cli.workloads import NO_VALUE_EXPLAINS, NOBODY_WAITS, SMALL_ONES_WAIT, by_size, served
+from report.diagnosed import FORWARD, cause, line, log
+from report.workloads import NO_VALUE_EXPLAINS, NOBODY_WAITS, SMALL_ONES_WAIT, by_size, served
 from stepwatch import request, set_values
 
 

@@ -246,9 +246,33 @@ def test_a_model_that_loads_in_the_first_request_raises_no_alarm(model):
     found = model(loading, *[waiting] * 7, *later)
     assert (found["verdict"]["cause"], found["verdict"]["alarm"]) == ("awaiting", False)
     assert not found["tail"]["verdict"]["alarm"]
+    assert found["tail"]["verdict"]["sentence"].startswith("After start-up, the slowest 1%")
     assert "leaves out 8 requests" in found["notes"][0]
     stalled_later = waiting | {"time": later[-1]["time"]}
     assert model(*later, *[stalled_later] * 7)["verdict"]["alarm"]
+
+
+def waited(ms, at, **keys):
+    """Return a line whose request was let in at `at`, after a wait for the loop."""
+    wait = cause("server_queue", ms, root="event_loop", **FORWARD)
+    return line(wait, cause("blocked", 20, **FORWARD), at=at, **keys)
+
+
+def test_early_requests_that_queue_behind_served_ones_are_no_warm_up(model):
+    served = [waited(500, at=0.5 + n / 50) for n in range(500)]
+    starved = [waited(9000, at=9)] * 28  # They arrived with the first.
+    found = model(*served, *starved)
+    assert not any("leaves out" in note for note in found["notes"])
+    assert found["tail"]["verdict"]["sentence"].startswith("The slowest 1% of requests take 9.02 s")
+
+
+@pytest.mark.parametrize("options", [["--since", "2001-09-09T01:48Z"], ["--by", "status"], []])
+def test_an_incident_that_opens_a_period_a_group_or_a_file_is_no_warm_up(report, save, options):
+    calm = save(log(*(waited(1, at=n, status=200) for n in range(10))), "app.log.1")
+    incident = save(log(*[waited(3000, at=200, status=504)] * 10), "app.log")
+    found = report.json(incident, calm, *options)["models"][-1]
+    assert (found["verdict"]["cause"], found["verdict"]["alarm"]) == ("event_loop", True)
+    assert not any("leaves out" in note for note in found["notes"])
 
 
 def test_routes_with_no_model_are_listed_if_they_matter(report, save):

@@ -59,7 +59,8 @@ def find_tail_verdict(traffic: Traffic) -> TailVerdict | None:
     if (part := tail.growing_part) is not None:
         verdict = TailVerdict(TailKind.ONLY_PART, tail, part, find_size_effect(traffic))
     if traffic.causes and traffic.causes.typical_and_slowest:
-        return _with_cause(verdict, *traffic.causes.typical_and_slowest)
+        tail = replace(tail, leaves_out_warm_up=traffic.warm_up_requests > 0)
+        return _with_cause(replace(verdict, tail=tail), *traffic.causes.typical_and_slowest)
     return _with_loop_lag(verdict, traffic.loop) if traffic.loop and part is not None else verdict
 
 

@@ -93,6 +93,7 @@ class Tail:
     requests: float
     """How many requests the slowest 1% are."""
     extent: Extent = Extent.TOTAL
+    leaves_out_warm_up: bool = False
 
     @property
     def growing_part(self) -> Part | None:

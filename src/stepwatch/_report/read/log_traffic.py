@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..model.causes import BEFORE_APP, STALL_SECONDS, UNKNOWN, CauseBreakdown, CauseSite
+from ..model.causes import BEFORE_APP, UNKNOWN, CauseBreakdown, CauseSite
 from ..model.notes import Caveat, Note
 from ..model.parts import WAITS_BEFORE_APP, is_step
 from ..model.request import (
@@ -63,6 +63,8 @@ class LogTraffic:
 
     def __init__(self, log: RequestLog, grouped_by: str | None = None) -> None:
         self._table, self._grouped_by = log.table(), grouped_by
+        self._warm_up = log.warm_up
+        self._workers = {code: name for name, code in log.workers.items()}
         self._all_values = self._table.only(Quantity.VALUE)
         self._sections: defaultdict[tuple[Source, str | None], list[LogSection]] = defaultdict(list)
         for key, section in log.sections.items():
@@ -84,7 +86,7 @@ class LogTraffic:
     def of_section(self, section: LogSection) -> Traffic:
         source, model, route, group = section.key
         table = self._table.where(self._table.rows["section"] == section.code)
-        warm_up = _warm_up(table, section.first_ends)
+        warm_up = self._warm_up.mask(table, model if route is None else route, self._workers)
         traffic = aggregate(table, source, model, warm_up, self._hold_by_route)
         notes = [Caveat.FOLDED_GROUPS()] * (group == OTHER)
         notes += [Caveat.SHORTENED_REQUESTS()] * section.has_shortened_requests
@@ -111,18 +113,6 @@ class LogTraffic:
         holds = self._table.only(Quantity.LOOP_HOLD)
         routes = filter(None, holds.names(Quantity.LOOP_HOLD))
         return {route: holds.times(Quantity.LOOP_HOLD, route).mean for route in routes}
-
-
-def _warm_up(table: RequestTable, first_ends: Mapping[int, float]) -> Mask:
-    """Return the requests that met a stall before their worker had finished serving any."""
-    lag, proxy_wait, server_wait = (
-        np.nan_to_num(table.column(_MEASURE, each)) for each in (LOOP_LAG, PROXY_WAIT, SERVER_WAIT)
-    )
-    workers, worker_of_row = np.unique(table.rows["worker"], return_inverse=True)
-    first_end = np.array([first_ends.get(each, 0.0) for each in workers])[worker_of_row]
-    until_first_end = first_end - (table.rows["arrived_at"] + proxy_wait)
-    warm_up: Mask = (lag + server_wait >= STALL_SECONDS) & (until_first_end > 0)
-    return warm_up
 
 
 def aggregate(

@@ -140,6 +140,7 @@ class LineReader:
 
     def _add_json_line(self, entry: dict[str, Any]) -> None:
         request, selection = parse_json_line(entry), self.selection
+        self._log.warm_up.see(request)
         if selection.takes(request.arrived_at):
             if selection.by is not None:
                 request.group = selection.group_of(entry, request.worker)

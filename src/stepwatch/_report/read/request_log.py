@@ -35,6 +35,7 @@ from ..model.table import (
     RequestTable,
 )
 from ..model.traffic import Source
+from .warm_up import WarmUp
 
 OTHER = "_other"  # The name under which everything past a limit on names is counted.
 IN_APP = "app"  # A request's stages are the two in `BEFORE_APP`, and this one.
@@ -107,7 +108,6 @@ class LogSection:
         self.loop_hold_code = columns[Quantity.LOOP_HOLD].__getitem__
         self.latest_server_waits: dict[int, float] = {}  # By worker.
         self.latest_ends: dict[int, float] = {}
-        self.first_ends: dict[int, float] = {}
         # A heap. Of requests that took equally long, the second item keeps the earlier ones.
         self.slowest: list[tuple[float, int, LoggedRequest]] = []
         self.has_shortened_requests = False
@@ -125,10 +125,11 @@ class RequestLog:
         self.found: defaultdict[Source, list[LoggedRequest]] = defaultdict(list)
         # Enough to tell if two formats log the same requests.
         self.first_ids: defaultdict[Source, set[str]] = defaultdict(set)
+        self.workers: dict[str | None, int] = {}
+        self.warm_up = WarmUp()
         self._wanted_id = wanted_id and wanted_id[:MAX_NAME_LENGTH]
         self._names: defaultdict[tuple[str, object], set[Hashable]] = defaultdict(set)
         self._name_counts: Counter[str] = Counter()
-        self._workers: dict[str | None, int] = {}
         self._column_codes: dict[tuple[Quantity, Any], int] = {}
         self._size_of_slowest = 0
         self._countdown = count(0, -1)
@@ -141,7 +142,7 @@ class RequestLog:
 
     def add(self, source: Source, request: LoggedRequest) -> None:
         section = self._section_of(source, request)
-        worker = self._workers.get(request.worker) or self._add_worker(request.worker)
+        worker = self.workers.get(request.worker) or self._add_worker(request.worker)
         self._add_row(section, worker, request)
         if len(section.slowest) < _SLOWEST_COUNT or request.total > section.slowest[0][0]:
             self._keep_as_slow(section, request)
@@ -187,7 +188,7 @@ class RequestLog:
         """Return a new code, from 1 up. The workers past the limit share the code 0."""
         if not self._admit("worker", None, worker):
             return 0
-        return self._workers.setdefault(worker, len(self._workers) + 1)
+        return self.workers.setdefault(worker, len(self.workers) + 1)
 
     def _add_row(self, section: LogSection, worker: int, request: LoggedRequest) -> None:
         total, durations, self_times = request.total, request.durations, request.self_times
@@ -228,7 +229,6 @@ class RequestLog:
             end = request.arrived_at + request.total
             since_last_end = abs(end - section.latest_ends.get(worker, 0.0))
             section.latest_ends[worker] = end
-            section.first_ends.setdefault(worker, end)
         outcome, arrived_at = _OUTCOME_CODES[request.outcome], request.arrived_at
         self._rows.append(
             (section.code, outcome, detail, worker, 1.0, total, arrived_at, since_last_end)

@@ -263,15 +263,16 @@ def tail_by_part(found: TailVerdict, tail: Tail) -> str:
 
 def _tail_times(tail: Tail, size: SizeEffect | None) -> str:
     times = f"take {duration(tail.slowest)}, against {duration(tail.typical)} at the median"
+    slowest = "After start-up, the slowest 1%" if tail.leaves_out_warm_up else "The slowest 1%"
     if not (size and size.slowest_are_large):
         noun = "handler calls" if tail.extent is Extent.HANDLER else "requests"
-        return f"The slowest 1% of {noun} {times}"
+        return f"{slowest} of {noun} {times}"
     how_much = "more"
     if size.median > 0:
         ratio = size.slowest / size.median
         how_much = f"{ratio:,.0f} times the" if ratio >= 9.95 else f"{ratio:.2g} times the"
     values = f"{number(size.slowest)} against {number(size.median)}"
-    return f"The slowest 1% have {how_much} `{size.name}` ({values}), and {times}"
+    return f"{slowest} have {how_much} `{size.name}` ({values}), and {times}"
 
 
 def outputs(found: Outputs) -> str:

@@ -31,7 +31,7 @@ def test_a_step_that_awaits_a_held_loop_is_not_blamed(report, save, source):
 
 def test_a_tail_that_awaits_a_held_loop_is_not_blamed_on_the_step(report, save):
     usual, slow = line(ms=20, steps={"fetch": 20}), line(ms=220, steps={"fetch": 220}, lag=200)
-    model = report.model(save(log(*[usual] * 98, slow, slow)))
+    model = report.model(save(log(*[usual] * 490, *[slow] * 10)))
     assert (model["verdict"]["alarm"], model["tail"]["verdict"]["cause"]) == (False, "event_loop")
     assert "fetch" not in model["tail"]["sentence"]
 
@@ -104,6 +104,14 @@ def test_a_short_tail_on_a_held_loop_is_not_blamed_on_the_step_either(report, sa
     def waiting(ms):
         return line(ms=ms + 20, steps={"fetch": ms, "predict": 20}, lag=ms)
 
-    tail = report.model(save(log(*[waiting(100)] * 97, *[waiting(150)] * 3)))["tail"]
+    tail = report.model(save(log(*[waiting(100)] * 485, *[waiting(150)] * 15)))["tail"]
     assert tail["verdict"]["cause"] == "event_loop"
     assert "fetch" not in tail["sentence"]
+
+
+@pytest.mark.parametrize("source", [log(*[line(ms=50)] * 10), scrape([50] * 10)])
+def test_with_no_steps_no_bottleneck_is_named(report, save, source):
+    model = report.model(save(source))
+    assert model["bottleneck"] is None
+    assert model["verdict"]["sentence"].startswith("No steps are timed")
+    assert model["verdict"]["sentence"].count("diagnose=True") == 1

@@ -152,7 +152,7 @@ def test_quick_requests_get_no_alarm(model):
     for lines in ([line(cause("event_loop", 2), cause("running", 1))] * 50, [unsampled(1)] * 50):
         verdict = model(*lines)["verdict"]
         assert not verdict["alarm"]
-        assert "Nothing is holding requests up" in verdict["sentence"]
+        assert ("Nothing is holding requests up" in verdict["sentence"]) == bool(lines[0]["causes"])
 
 
 def test_a_lone_client_is_told_that_it_holds_the_loop(model):
@@ -217,7 +217,7 @@ def test_measured_waits_stand_for_the_others(model):
     assert any("measured for 2 of 20" in note for note in found["notes"])
     notes = " ".join(model(*[unmeasured] * 5)["notes"])
     assert "calls the app is unknown" in notes
-    assert "request_start_header=" in notes
+    assert "proxy" not in notes
 
 
 def test_an_unmeasured_wait_inside_a_proxys_counts_once(model):
@@ -231,7 +231,7 @@ def test_an_unmeasured_wait_inside_a_proxys_counts_once(model):
 def test_the_tail_has_its_own_verdict(model):
     work = cause("running", 100, **FORWARD)
     slow = line(work, cause("event_loop", 80, route="", function="refresh"))
-    found = model(*[line(work)] * 196, *[slow] * 4)
+    found = model(*[line(work)] * 490, *[slow] * 10)
     assert (found["verdict"]["cause"], found["verdict"]["alarm"]) == ("running", False)
     verdict = found["tail"]["verdict"]
     assert (verdict["cause"], verdict["function"]) == ("event_loop", "refresh")
@@ -239,17 +239,51 @@ def test_the_tail_has_its_own_verdict(model):
     assert model(*[line(work)] * 200)["tail"]["verdict"]["cause"] is None
 
 
+@pytest.mark.parametrize(("count", "blamed"), [(499, None), (500, "gc")])
+def test_a_tail_of_under_five_requests_gets_no_verdict(model, count, blamed):
+    work = cause("running", 100, **FORWARD)
+    found = model(*[line(work)] * (count - 5), *[line(work, cause("gc", 300))] * 5)
+    tail = found["tail"]
+    assert (tail["verdict"]["cause"], tail["verdict"]["alarm"]) == (blamed, bool(blamed))
+    assert (bool(tail["cause"]), bool(tail["causes"])) == (bool(blamed), bool(blamed))
+    assert ("too few to tell why" in tail["sentence"]) != bool(blamed)
+    assert tail["slowest_seconds"] == approx(0.4)
+    assert "Nothing else is holding most requests up" in found["verdict"]["sentence"]
+
+
+@pytest.mark.parametrize(
+    ("others", "keys", "ending"),
+    [
+        ({"unknown": 10}, {}, "Nothing else is holding requests up."),
+        ({"unknown": 30}, {}, "30% of the time is spent on something that the samples missed."),
+        ({"gil": 12, "gc": 10, "cpu_wait": 10}, {}, "waiting for the interpreter lock."),
+        ({}, {"server_queue_seconds": None}, "make that code do less."),
+    ],
+)
+def test_an_all_clear_is_given_only_when_it_is_known(model, others, keys, ending):
+    causes = {"running": 100 - sum(others.values()), **others}
+    lines = [line(*(cause(name, ms) for name, ms in causes.items()), **keys)] * 10
+    assert model(*lines)["verdict"]["sentence"].endswith(ending)
+
+
+@pytest.mark.parametrize("name", ["running", "event_loop"])
+def test_a_diagnosed_app_with_no_steps_hears_of_no_bottleneck_or_proxy(report, save, name):
+    text = report.text(save(log(*[line(cause(name, 50, function="f"))] * 10)))
+    assert "bottleneck" not in text
+    assert "proxy" not in text
+
+
 def test_a_model_that_loads_in_the_first_request_raises_no_alarm(model):
     loading = line(cause("running", 5000), lag=5000, held=5000)
     waiting = line(cause("server_queue", 4900, root="event_loop"), cause("awaiting", 20), at=5)
-    later = [line(cause("awaiting", 20), at=6 + n) for n in range(100)]
+    later = [line(cause("awaiting", 20), at=6 + n) for n in range(500)]
     found = model(loading, *[waiting] * 7, *later)
     assert (found["verdict"]["cause"], found["verdict"]["alarm"]) == ("awaiting", False)
     assert not found["tail"]["verdict"]["alarm"]
     assert found["tail"]["verdict"]["sentence"].startswith("After start-up, the slowest 1%")
     assert "leaves out 8 requests" in found["notes"][0]
     stalled_later = waiting | {"time": later[-1]["time"]}
-    assert model(*later, *[stalled_later] * 7)["verdict"]["alarm"]
+    assert model(*later, *[stalled_later] * 35)["verdict"]["alarm"]
 
 
 def waited(ms, at, **keys):

@@ -33,7 +33,7 @@ def test_a_log_of_80_models_with_50_steps_keeps_every_name(report, save):
     steps = [f"s{number}" for number in range(48)]
     lines = [latency_line(f"m{number:02}", *steps) for number in range(80)]
     slow = lines[-1].replace("s7_ms: 0.001", "s7_ms: 50").replace("total_ms: 20", "total_ms: 70")
-    *_, last = report.json(save("".join(lines) + lines[-1] * 97 + slow * 2))["models"]
+    *_, last = report.json(save("".join(lines) + lines[-1] * 489 + slow * 10))["models"]
     assert sum(part["kind"] == "step" for part in last["parts"]) == 50
     (predict,) = (part for part in last["parts"] if part["name"] == "predict")
     assert (predict["p50_seconds"], predict["estimated"]) == (approx(0.009), False)

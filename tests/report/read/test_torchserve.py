@@ -35,7 +35,7 @@ def torchserve_logs(count, prefix="2026-01-05T09:30:01,042 - "):
     frontend, handler = [], []
     for at in range(0, count, 2):
         end = f"|#ModelName:m,Level:Model|#hostname:h,requestID:id-{at},id-{at + 1},timestamp:1\n"
-        slow = 300 * (at == 10)
+        slow = 300 * (at % 200 == 10)
         handler += [
             f"{prefix}ts_handler_preprocess.Milliseconds:{10.0 + slow}{end}",
             f"{prefix}ts_handler_inference.Milliseconds:30.0{end}",
@@ -52,9 +52,9 @@ def torchserve_logs(count, prefix="2026-01-05T09:30:01,042 - "):
 
 
 def test_torchserves_two_logs_join(report, save):
-    frontend, handler = torchserve_logs(200)
+    frontend, handler = torchserve_logs(600)
     model = report.model(save(frontend, "a"), save(handler, "b"))
-    assert (model["model_version"], model["requests"], model["errors"]) == ("default", 200, 0)
+    assert (model["model_version"], model["requests"], model["errors"]) == ("default", 600, 0)
     times = {"(queue)": 50, "preprocess": 13, "inference": 30, "(outside steps)": 10}
     assert model["shares"] == approx({name: ms / 103 for name, ms in times.items()})
     assert model["tail"]["cause"] == "preprocess"

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from ..model.causes import CauseSite
 from ..model.parts import BEFORE_STEPS, QUEUE, WAITS_BEFORE_APP, Part, is_step
+from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL
 from .comparison import FALL, RISE, Comparison
 from .uncertainty import MIN_REQUESTS
 
@@ -126,7 +127,10 @@ def _explained_in_tail(
     verdict: ChangeVerdict, comparison: Comparison, direction: int
 ) -> ChangeVerdict:
     before, after = (side.traffic.tail for side in comparison.sides)
-    if not (before and after):
+    if (
+        not (before and after)
+        or min(before.requests, after.requests) < MIN_REQUESTS_TO_EXPLAIN_TAIL
+    ):
         return replace(verdict, explanation=Explanation.TAIL_UNKNOWN)
     changes = {
         part: after.parts.get(part, (0.0, 0.0))[1] - before.parts.get(part, (0.0, 0.0))[1]

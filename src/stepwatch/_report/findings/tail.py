@@ -14,7 +14,7 @@ from ..model.causes import (
     is_material,
 )
 from ..model.parts import Part
-from ..model.traffic import LoopEvidence, Tail, Traffic, is_a_tail
+from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL, LoopEvidence, Tail, Traffic, is_a_tail
 from .sizes import SizeEffect, find_size_effect
 
 _MATERIAL_TAIL_SECONDS = 0.025
@@ -22,6 +22,7 @@ _MATERIAL_TAIL_SECONDS = 0.025
 
 class TailKind(Enum):
     NO_TAIL = auto()
+    TOO_FEW_REQUESTS = auto()
     # With diagnosis.
     TOO_FEW_SAMPLES = auto()
     SMALL_CAUSE = auto()
@@ -51,6 +52,13 @@ class TailVerdict:
     causes: Sequence[CauseShare] = ()
     """What the slowest requests add, by cause."""
 
+    @property
+    def may_be_held_up(self) -> bool:
+        """Whether a wait holds the slowest requests up, or the data cannot rule that out."""
+        cannot_tell = self.kind in (TailKind.TOO_FEW_REQUESTS, TailKind.TOO_FEW_SAMPLES)
+        added = self.tail.slowest - self.tail.typical
+        return self.alarm or (cannot_tell and _is_material_to_tail(added, self.tail.typical))
+
 
 def find_tail_verdict(traffic: Traffic) -> TailVerdict | None:
     if (tail := traffic.tail) is None:
@@ -58,6 +66,10 @@ def find_tail_verdict(traffic: Traffic) -> TailVerdict | None:
     verdict = TailVerdict(TailKind.NO_TAIL, tail)
     if (part := tail.growing_part) is not None:
         verdict = TailVerdict(TailKind.ONLY_PART, tail, part, find_size_effect(traffic))
+    if tail.requests - traffic.warm_up_requests < MIN_REQUESTS_TO_EXPLAIN_TAIL:
+        # A value is still named, because its significance test rests on all requests.
+        kind = TailKind.NO_TAIL if part is None else TailKind.TOO_FEW_REQUESTS
+        return TailVerdict(kind, tail, size=verdict.size)
     if traffic.causes and traffic.causes.typical_and_slowest:
         tail = replace(tail, leaves_out_warm_up=traffic.warm_up_requests > 0)
         return _with_cause(replace(verdict, tail=tail), *traffic.causes.typical_and_slowest)

@@ -13,11 +13,11 @@ from ..model.causes import (
     Culprit,
     is_material,
 )
-from ..model.parts import BEFORE_STEPS, OUTSIDE_STEPS, QUEUE, WAITS_BEFORE_APP
+from ..model.parts import BEFORE_STEPS, OUTSIDE_STEPS, QUEUE, SERVER_QUEUE, WAITS_BEFORE_APP
 from ..model.traffic import CauseEvidence, Traffic
 
 _MIN_REQUESTS = 3
-_NOTABLE_SHARE = 0.15  # A wait of this much raises no alarm, but rules out an all-clear.
+_NOTABLE_SHARE = 0.15  # So much waiting, or unknown time, rules out an all-clear.
 
 
 class VerdictKind(Enum):
@@ -52,6 +52,8 @@ class Verdict:
     """Whether a wait holds requests up, as opposed to their own work."""
     notable: tuple[str, float] | None = None
     """Another cause that rules out an all-clear, and its share."""
+    all_clear: bool = False
+    """Whether it is known that no wait holds requests up."""
 
     @property
     def cause(self) -> str | None:
@@ -79,13 +81,14 @@ def _diagnosed(traffic: Traffic, evidence: CauseEvidence) -> Verdict:
     has_rare_stalls = traffic.loop and traffic.loop.rare_stalls
     if alarm and has_rare_stalls and cause in ("event_loop", "server_queue"):
         return Verdict(VerdictKind.RARE_STALLS)
-    enough = max(_NOTABLE_SHARE * total, MATERIAL_SECONDS)
-    notable = next((c for c, s in mean.by_cause.items() if c in WAITS and s >= enough), None)
+    notable = _notable_cause(mean)
     verdict = Verdict(VerdictKind.WAIT, mean.culprit(cause), mean.seconds(cause) / total, alarm)
     if alarm or notable == cause:
         return verdict
     if notable:
         verdict = replace(verdict, notable=(notable, mean.seconds(notable) / total))
+    elif any(each.part is SERVER_QUEUE for each in traffic.parts):  # Else a wait may go unseen.
+        verdict = replace(verdict, all_clear=True)
     if cause not in OWN_WORK or total < MATERIAL_SECONDS:
         return replace(verdict, kind=VerdictKind.QUICK)
     if cause != "awaiting" and is_material(evidence.own_loop_hold, total):
@@ -101,6 +104,17 @@ def _main_cause(mean: CauseBreakdown) -> tuple[str, bool]:
         if are_most or is_material(seconds, mean.total):
             return largest, True
     return next(cause for cause in mean.by_cause if cause != UNKNOWN), False
+
+
+def _notable_cause(mean: CauseBreakdown) -> str | None:
+    """Return the largest wait if all waits together are notable, or else `UNKNOWN` if that is."""
+    waits, notable = (
+        [cause for cause in mean.by_cause if cause in WAITS],
+        _NOTABLE_SHARE * mean.total,
+    )
+    if sum(map(mean.seconds, waits)) >= max(notable, MATERIAL_SECONDS):
+        return waits[0]
+    return UNKNOWN if mean.seconds(UNKNOWN) >= notable else None
 
 
 def _undiagnosed(traffic: Traffic) -> Verdict:

@@ -27,7 +27,6 @@ class Caveat(Enum):
     # The waits before the app.
     SERVER_WAIT_UNKNOWN = auto()
     SERVER_WAIT_SAMPLED = auto()
-    PROXY_WAIT_UNKNOWN = auto()
     PROXY_WAIT_PARTIAL = auto()
     TOTAL_WITHOUT_PERCENTILES = auto()
     # Stepwatch's scrape.

@@ -15,6 +15,7 @@ from .times import BucketedTimes, Times
 
 TYPICAL, SLOWEST = (0.45, 0.55), (0.99, 1.0)  # The two groups that a tail compares, by quantile.
 MIN_REQUESTS_FOR_TAIL = 100
+MIN_REQUESTS_TO_EXPLAIN_TAIL = 500  # The slowest 1% are then five. Fewer may be slow by chance.
 
 _MIN_TAIL_RATIO = 1.1  # Of the slowest requests' time to typical ones'. Less is no tail.
 _MAX_LISTED_ROUTES = 10
@@ -90,8 +91,8 @@ class Tail:
     slowest: float
     parts: Mapping[Part, tuple[float, float]]
     """Each part's self time in the two groups."""
-    requests: float
-    """How many requests the slowest 1% are."""
+    requests: int
+    """The number of all requests, of which the two groups are a part."""
     extent: Extent = Extent.TOTAL
     leaves_out_warm_up: bool = False
 

@@ -35,6 +35,7 @@ from ..model.table import (
 from ..model.times import ExactTimes, Floats
 from ..model.traffic import (
     MIN_REQUESTS_FOR_TAIL,
+    MIN_REQUESTS_TO_EXPLAIN_TAIL,
     SLOWEST,
     TYPICAL,
     CauseEvidence,
@@ -170,7 +171,7 @@ def _tail(table: RequestTable, traffic: Traffic) -> Tail | None:
         part: (max(in_typical.get(part, 0.0), 0.0), max(in_slowest.get(part, 0.0), 0.0))
         for part, *_ in traffic.parts
     }
-    return Tail(typical, slowest, parts, round(table.requests(groups[1]), 2))
+    return Tail(typical, slowest, parts, round(table.requests()))
 
 
 def _in_app(table: RequestTable) -> ExactTimes:
@@ -223,7 +224,9 @@ def _cause_evidence(
         table.sum(_MEASURE, SAMPLES, mask) < _MIN_SAMPLES
         or table.count(_MEASURE, SAMPLES, mask) < _MIN_SAMPLED_REQUESTS
     )
-    tail = [_breakdown(table, each) for each in _typical_and_slowest(table, table.total, mask)]
+    tail = []
+    if table.requests(mask) >= MIN_REQUESTS_TO_EXPLAIN_TAIL:
+        tail = [_breakdown(table, each) for each in _typical_and_slowest(table, table.total, mask)]
     return CauseEvidence(
         round(table.requests(mask)),
         _breakdown(table, mask, use_samples=not too_few_samples),

@@ -21,8 +21,6 @@ class WaitCoverage(NamedTuple):
             notes.append(Caveat.SERVER_WAIT_UNKNOWN())
         elif 0 < self.server_count < _NEARLY_ALL * requests:
             notes.append(Caveat.SERVER_WAIT_SAMPLED(measured=self.server_count, requests=requests))
-        if diagnosed and not self.proxy_count:
-            notes.append(Caveat.PROXY_WAIT_UNKNOWN())
-        elif 0 < self.proxy_count < _NEARLY_ALL * requests:
+        if 0 < self.proxy_count < _NEARLY_ALL * requests:
             notes.append(Caveat.PROXY_WAIT_PARTIAL(measured=self.proxy_count, requests=requests))
         return notes

@@ -6,6 +6,7 @@ from itertools import cycle
 
 from ..compare.limits import LimitCheck
 from ..findings import Findings
+from ..findings.bottleneck import BottleneckKind
 from ..findings.timeline import find_timeline
 from ..findings.verdict import VerdictKind
 from ..formatting import milliseconds, percent
@@ -99,7 +100,8 @@ def _section(findings: Findings, own_notes: list[str]) -> Iterator[Paragraph | T
         yield _causes_table(causes, verdict.cause)._replace(heading="Causes")
     if traffic.parts or traffic.total:
         yield _parts_table(findings, colors)._replace(heading="Steps" if traffic.causes else "")
-    if verdict.kind is not VerdictKind.ONLY_BOTTLENECK:
+    is_in_verdict = verdict.kind is VerdictKind.ONLY_BOTTLENECK
+    if not is_in_verdict and findings.bottleneck.kind is not BottleneckKind.NO_STEPS:
         yield Paragraph(wording.bottleneck(findings))
     if outputs := wording.outputs(traffic.outputs):
         yield Paragraph(outputs)

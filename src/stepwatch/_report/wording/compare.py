@@ -10,7 +10,7 @@ from ..compare.verdict import ChangeVerdict, Explanation
 from ..formatting import duration, percent
 from ..model.causes import CauseSite
 from ..model.parts import Part, is_step
-from ..model.traffic import MIN_REQUESTS_FOR_TAIL, Extent
+from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL, Extent
 from . import notes, terms
 from .terms import CAUSE_WORDS, HOW_TO_DIAGNOSE
 
@@ -133,8 +133,8 @@ def _explanation(comparison: Comparison, found: ChangeVerdict) -> str:
             return f"In the slowest 1%, {name} changed most: {seconds}."
         case Explanation.TAIL_UNKNOWN, _:
             return (
-                f"Only logs of at least {MIN_REQUESTS_FOR_TAIL} requests tell which part changed "
-                "in the tail."
+                f"Only logs of at least {MIN_REQUESTS_TO_EXPLAIN_TAIL} requests tell which part "
+                "changed in the tail."
             )
     return ""
 

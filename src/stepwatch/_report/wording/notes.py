@@ -74,9 +74,6 @@ _SENTENCES: dict[Caveat, str | Callable[..., str]] = {
         f"The wait at the server was measured for {measured:,.0f} of {_requests(requests)}, "
         "which stand for the rest."
     ),
-    Caveat.PROXY_WAIT_UNKNOWN: (
-        "A proxy's wait is not included. To add it, set request_start_header=."
-    ),
     Caveat.PROXY_WAIT_PARTIAL: lambda measured, requests: (
         f"A proxy's wait is included for only {measured:,.0f} of {_requests(requests)}."
     ),

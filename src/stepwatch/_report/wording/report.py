@@ -10,7 +10,7 @@ from ..formatting import duration, number, percent, pluralize
 from ..model import parts
 from ..model.causes import BEFORE_APP, Culprit
 from ..model.request import FIRST_TOKEN
-from ..model.traffic import CauseEvidence, Extent, Outputs, Tail
+from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL, CauseEvidence, Extent, Outputs, Tail
 from .terms import CAUSE_WORDS, HOW_TO_DIAGNOSE, function, subject
 
 _NEARLY_ALL = 0.8  # A function with less of a cause's time has its share of it stated.
@@ -71,29 +71,35 @@ def _diagnosed(findings: Findings, evidence: CauseEvidence) -> str:
         requests = pluralize(evidence.requests, "request")
         return f"The data cannot tell why from {requests}. Send more."
     if found.kind is VerdictKind.TOO_QUICK_TO_DIVIDE:
-        return f"Requests take {total}, too little to divide. {_closing(findings, 'Nothing')}"
+        return f"Requests take {total}, too little to divide."
     assert found.culprit
     culprit, cause = found.culprit, found.culprit.site.cause
     opening = _spent(cause, found.share)
     if found.kind is VerdictKind.WAIT:
         return _with_code_and_advice(opening, culprit, loop_hold(culprit, evidence))
     if found.kind is VerdictKind.QUICK:
-        return f"{opening}, but requests take only {total}. {_closing(findings, 'Nothing')}"
+        return _join(f"{opening}, but requests take only {total}.", _closing(findings, "Nothing"))
     opening, closing = f"{opening}{_location(culprit)}.", _closing(findings, "Nothing else")
     if found.kind is VerdictKind.OWN_WORK_ON_LOOP:
-        return (
-            f"{opening} {closing} Each request also holds the event loop for about "
-            f"{duration(evidence.own_loop_hold)}, which will stall the others under load. "
-            f"{CAUSE_WORDS['event_loop'].advice}"
+        hold = (
+            f"Each request also holds the event loop for about {duration(evidence.own_loop_hold)}, "
+            "which will stall the others under load."
         )
-    return f"{opening} {CAUSE_WORDS[cause].advice} {closing}"
+        return _join(opening, closing, hold, CAUSE_WORDS["event_loop"].advice)
+    return _join(opening, CAUSE_WORDS[cause].advice, closing)
+
+
+def _join(*sentences: str | None) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def _closing(findings: Findings, nothing: str) -> str:
-    """Return the all-clear, which starts with `nothing`, or the cause that rules it out."""
+    """Return the all-clear, which starts with `nothing`, the cause that rules it out, or ""."""
     if findings.verdict.notable:
         return f"{_spent(*findings.verdict.notable)}."
-    most = "most " if findings.tail and findings.tail.alarm else ""
+    if not findings.verdict.all_clear:
+        return ""
+    most = "most " if findings.tail and findings.tail.may_be_held_up else ""
     return f"{nothing} is holding {most}requests up."
 
 
@@ -186,6 +192,8 @@ def bottleneck(findings: Findings) -> str:
     kind, figures = findings.bottleneck
     if kind is BottleneckKind.HIDDEN_BY_LOOP:
         return "The event loop was held, so the steps' times do not show the bottleneck."
+    if kind is BottleneckKind.NO_STEPS:
+        return "No steps are timed, so there is no bottleneck to name."
     if figures is None:
         return "No time was recorded, so there is no bottleneck to name."
     name, share = subject(figures.part), f"{percent(figures.share)} of the time"
@@ -201,7 +209,7 @@ def bottleneck(findings: Findings) -> str:
     sentences = [f"The bottleneck is {name}: {share}, {time}.", _ADVICE_BY_PHASE.get(figures.part)]
     if _bottleneck_needs_diagnosis(findings):
         sentences.append(f"To see inside it, {HOW_TO_DIAGNOSE}.")
-    return " ".join(filter(None, sentences))
+    return _join(*sentences)
 
 
 def _bottleneck_needs_diagnosis(findings: Findings) -> bool:
@@ -232,6 +240,11 @@ def _tail_cause(found: TailVerdict) -> str:
     match found.kind:
         case TailKind.NO_TAIL:
             return f"{times}: there is no tail to explain."
+        case TailKind.TOO_FEW_REQUESTS if found.size:
+            return f"{times}."
+        case TailKind.TOO_FEW_REQUESTS:
+            needed = pluralize(MIN_REQUESTS_TO_EXPLAIN_TAIL, "request")
+            return f"{times}. They are too few to tell why: that takes a log of {needed}."
         case TailKind.ONLY_PART:
             return tail_by_part(found, found.tail)
         case TailKind.TOO_FEW_SAMPLES:
@@ -252,7 +265,7 @@ def _tail_cause(found: TailVerdict) -> str:
 
 def tail_by_part(found: TailVerdict, tail: Tail) -> str:
     """Name the part that grows the most, unless that may only be the victim of a wait."""
-    if found.alarm:
+    if found.alarm or found.kind is TailKind.TOO_FEW_REQUESTS:
         return tail_verdict(found)
     times = _tail_times(tail, found.size)
     if found.part is None:

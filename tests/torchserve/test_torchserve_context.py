@@ -269,3 +269,13 @@ async def test_in_an_app_of_your_own_a_context_never_has_an_id_from_outside(rig)
         work()
     assert len({uuid.UUID(each) for each in ids}) == 3
     assert made.lines()[:3] == [f"Calls.Count:1.0{MODEL}../outside"] * 3
+
+
+def test_the_cache_has_declared_and_used_metrics_under_either_enum(rig):
+    metrics = rig(mode="prometheus", auto_detect=True).metrics
+    metrics.add_counter("Hits", 1)
+    theirs = enum.Enum("MetricTypes", {"COUNTER": "counter", "HISTOGRAM": "histogram"})
+    assert metrics.cache[theirs.COUNTER] == {"Hits": metrics.get_metric("Hits")}
+    assert metrics.cache[MetricTypes.GAUGE]["HandlerTime"].unit == "Milliseconds"
+    assert theirs.HISTOGRAM not in metrics.cache
+    assert metrics.store == []

@@ -214,6 +214,7 @@ BODIES = {
     "deep json": (("application/json", b"[" * 10**6), {"body": b"[" * 10**6}),
     "text": (("text/plain", "é".encode()), {"body": "é"}),
     "form": ((FORM.upper(), b"a=1&b=%FF+x&a=2&bare"), {"a": b"2", "b": b"\xff x"}),
+    "form with no values": ((FORM, b"bare&&empty="), {"bare": b"", "empty": b""}),
     "multipart": (
         multipart(
             ('name="é"'.encode(), b"\xff"),
@@ -266,6 +267,65 @@ async def test_routes_and_limits():
     assert found.by("ts_inference_requests_total", "model_version") == {"1.0": 1, "default": 2}
 
 
+@pytest.mark.parametrize(
+    ("url", "version", "from_query", "url_path"),
+    [
+        (f"{URL}?q=1", "default", {}, ""),
+        (f"{URL}/1.0/v1/chat/completions/", "1.0", {}, "v1/chat/completions"),
+        ("/invocations?body=1", "default", {}, None),
+        ("/invocations?model_name=m&q", "default", {"model_name": b"m", "q": b""}, None),
+        ("/models/m/invoke?q=1", "default", {"q": b"1"}, None),
+        ("/m/predict?q=a+%C3%A9", "default", {"q": "a é".encode()}, None),
+        ("/m/1.0/predict", "1.0", {}, None),
+    ],
+)
+async def test_each_route_gives_the_handler_what_torchserves_does(
+    url, version, from_query, url_path
+):
+    calls = []
+
+    def work(row, context, idx):
+        calls.append((row, context.get_request_header(idx, "url_path")))
+
+    async with running(for_each(work)) as http:
+        assert (await http.post(url, content="x")).status_code == 200
+        for other in ("/invocations?model_name=x", "/models/x/invoke", "/m/2/predict"):
+            assert (await http.post(other)).json()["type"].startswith("Model")
+        [(labels, count)] = (await scrape(http)).series("ts_inference_requests_total")
+    assert calls == [({**from_query, "body": b"x"}, url_path)]
+    assert (labels["model_name"], labels["model_version"], count) == ("m", version, 1)
+
+
+async def test_cors_headers_are_on_every_reply_unless_the_handler_sets_them(monkeypatch):
+    monkeypatch.setenv("TS_CORS_ALLOWED_ORIGIN", "https://a.example")
+    monkeypatch.setenv("TS_CORS_ALLOWED_METHODS", "GET, POST")
+    origin = "Access-Control-Allow-Origin"
+    handler = for_each(lambda row, context, idx: context.set_response_header(idx, origin, "*"))
+    async with running(handler) as http:
+        replies = [await http.post(URL), await http.options(URL), await http.get("/nothing")]
+        found = await scrape(http)
+    assert [(reply.status_code, reply.headers[origin]) for reply in replies] == [
+        (200, "*"),
+        (200, "https://a.example"),
+        (404, "https://a.example"),
+    ]
+    for reply in replies:
+        assert reply.headers["access-control-allow-methods"] == "GET, POST"
+        assert "access-control-allow-headers" not in reply.headers
+    assert found.total("ts_inference_requests_total") == 1
+
+    monkeypatch.setenv("TS_CORS_ALLOWED_HEADERS", "a\nb")
+    with pytest.raises(ValueError, match=r"TS_CORS_ALLOWED_HEADERS .*one line of ASCII"):
+        handler_app(handler, "m")
+
+
+async def test_a_header_that_is_not_latin_1_fails_no_request():
+    handler = for_each(lambda row, context, i: context.set_response_header(i, "label", row["body"]))
+    async with running(handler, batch_size=2, max_batch_delay_ms=10**6) as http:
+        replies = await asyncio.gather(*(http.post(URL, json=text) for text in ("cat", "é 猫")))
+    assert [dict(reply.headers.raw)[b"label"] for reply in replies] == [b"cat", b"\xe9 ?"]
+
+
 async def test_each_request_of_a_batch_has_its_own_headers_and_status():
     def work(row, context, idx):
         if context.get_request_header(idx, "X-Bad"):
@@ -314,13 +374,13 @@ async def test_a_failure_has_torchserves_status_and_serving_goes_on(
     assert "failed for the requests abc" in caplog.text
 
 
-def send_chunk(context, text):
+def send_chunk(context, text, code=200, message=""):
     """Write what `send_intermediate_predict_response` writes for one chunk."""
 
     def string(text):
         return struct.pack("!i", len(text)) + text.encode()
 
-    status, end = struct.pack("!i", 200) + string(""), struct.pack("!i", -1)
+    status, end = struct.pack("!i", code) + string(message), struct.pack("!i", -1)
     entry = string(context.get_request_id()) + string("") + status + bytes(4) + string(text)
     context.cl_socket.sendall(status + entry + end)
 
@@ -336,6 +396,19 @@ async def test_a_stream_that_fails_breaks_the_connection():
         with pytest.raises((RuntimeError, ExceptionGroup)):
             await call(http.app, "POST", URL, reply=reply)
     assert (reply.status, reply.body, reply.messages[-1]["more_body"]) == (200, b"one", True)
+
+
+async def test_a_chunk_with_another_status_is_an_error_and_the_handler_goes_on():
+    went_on = []
+
+    def work(row, context, idx):
+        send_chunk(context, "one", 429, "Slow down")
+        went_on.append(True)
+        return "two"
+
+    async with running(for_each(work)) as http:
+        reply = await http.post(URL)
+    assert (reply.status_code, reply.json()["message"], went_on) == (429, "Slow down", [True])
 
 
 class Broken:

@@ -18,8 +18,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from .. import instrument, set_model
-from ._bodies import FORM_TYPES, Field, error_reply, json_reply, media_type, parse_form
+from ._bodies import FORM_TYPES, Field, error_reply, json_reply, media_type, parse_form, parse_query
 from ._context import Context
+from ._cors import DefaultHeaders, cors_headers
 from ._exporter import TorchServeExporter
 from ._ids import logged_id
 from ._inputs import require
@@ -49,8 +50,9 @@ def handler_app(
 ) -> Starlette:
     """Return an instrumented ASGI app that serves one TorchServe handler, on asyncio.
 
-    It has `/predictions/<model>[/<version>]`, the same under `/explanations`, and `/ping`. The
-    handler is initialized at start-up, and then called with one batch at a time on its own thread.
+    It has `/predictions/<model>[/<version>]`, the same under `/explanations`, `/invocations`,
+    `/models/<model>/invoke`, `/<model>[/<version>]/predict` and `/ping`. The handler is initialized
+    at start-up, and then called with one batch at a time on its own thread.
     A limit that is left out comes from the model's YAML, or else from the exporter's
     config.properties, or else is TorchServe's default.
 
@@ -93,14 +95,25 @@ def handler_app(
         sys.path.insert(0, context.system_properties["model_dir"])
 
     api = _InferenceApi(Worker(handler, context, exporter, serving), context, serving)
-    methods = ["GET", "POST", "PUT"]
-    routes = [
-        Route(f"/{verb}/{{model}}{version}", endpoint, methods=methods)
-        for verb, endpoint in (("predictions", api.predict), ("explanations", api.explain))
-        for version in ("", "/{version:path}")
-    ]
-    routes.append(Route("/ping", api.ping, methods=methods))
-    app = Starlette(routes=routes, lifespan=api.lifespan, exception_handlers={404: _no_such_route})
+    endpoints = {
+        "/predictions/{model}": api.predict,
+        "/predictions/{model}/{version:path}": api.predict,
+        "/explanations/{model}": api.explain,
+        "/explanations/{model}/{version:path}": api.explain,
+        "/ping": api.ping,
+        "/invocations": api.invoke,
+        "/models/{model}/invoke": api.invoke,
+        "/{model}/predict": api.invoke,
+        "/{model}/{version}/predict": api.invoke,
+    }
+    methods = ["GET", "POST", "PUT", "OPTIONS"]
+    app = Starlette(
+        routes=[Route(path, endpoint, methods=methods) for path, endpoint in endpoints.items()],
+        lifespan=api.lifespan,
+        exception_handlers={404: _no_such_route},
+    )
+    if headers := cors_headers(exporter._settings):
+        app.add_middleware(DefaultHeaders, headers=headers)
     return instrument(app, **options)
 
 
@@ -146,17 +159,36 @@ class _InferenceApi:
         return await self.predict(request, explain=True)
 
     async def predict(self, request: Request, explain: bool = False) -> Response:
-        name = request.path_params["model"]
-        version = request.path_params.get("version", "").partition("/")[0] or None
+        version, _, url_path = request.path_params.get("version", "").partition("/")
+        headers = {"explain": str(explain), "url_path": url_path.rstrip("/")}
+        return await self._infer(request, request.path_params["model"], version or None, headers)
+
+    async def invoke(self, request: Request) -> Response:
+        """Serve SageMaker's routes and the legacy ones. Only these give a handler the query."""
+        in_path = request.path_params
+        name = in_path.get("model") or request.query_params.get("model_name") or self._name
+        query = request.scope["query_string"]
+        return await self._infer(request, name, in_path.get("version"), {}, query)
+
+    async def _infer(
+        self,
+        request: Request,
+        name: str,
+        version: str | None,
+        added_headers: dict[str, str],
+        query: bytes = b"",
+    ) -> Response:
         if name != self._name:
             return error_reply(404, "ModelNotFoundException", f"Model not found: {name}")
         if version not in (None, self._version):
             message = f"Model version: {version} does not exist for model: {name}"
             return error_reply(404, "ModelVersionNotFoundException", message)
+        if request.method == "OPTIONS":  # A browser asks this before a cross-origin request.
+            return json_reply(200)
         set_model(name, version)
 
         try:
-            fields = await self._read_fields(request)
+            fields = await self._read_fields(request, query)
         except ClientDisconnect:
             return _reply_to_nobody()
         except ValueError as error:
@@ -164,7 +196,7 @@ class _InferenceApi:
         if fields is None:
             return Response(status_code=413)
 
-        job = Job(fields, {**dict(request.headers.items()), "explain": str(explain)})
+        job = Job(fields, {**dict(request.headers.items()), **added_headers})
         self._worker.submit(job)
         try:
             first, more = await _next_reply(
@@ -189,17 +221,20 @@ class _InferenceApi:
             raise RuntimeError("The handler failed in the middle of a stream.")
         yield bytes(chunk.body)
 
-    async def _read_fields(self, request: Request) -> dict[str, Field] | None:
-        """Return a form's fields, or any other body as the field `body`. None if it is too big."""
-        body = bytearray()
+    async def _read_fields(self, request: Request, query: bytes) -> dict[str, Field] | None:
+        """Return the fields of the query and of a form, or None if the body is too large.
+
+        A body that is no form is the field `body`.
+        """
+        fields, body = parse_query(query), bytearray()
         async for chunk in request.stream():
             body += chunk
             if len(body) > self._options.max_request_bytes:
                 return None
         content_type = request.headers.get("content-type", "")
         if media_type(content_type).lower() in FORM_TYPES:
-            return await asyncio.to_thread(parse_form, content_type, bytes(body))
-        return {"body": Field(media_type(content_type), body)}
+            return fields | await asyncio.to_thread(parse_form, content_type, bytes(body))
+        return fields | {"body": Field(media_type(content_type), body)}
 
 
 async def _next_reply(job: Job, *watchers: _Watcher) -> tuple[Response, bool]:

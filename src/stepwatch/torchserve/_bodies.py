@@ -35,14 +35,20 @@ def parse_form(content_type: str, body: bytes) -> dict[str, Field]:
     """
     if content_type.lower().startswith("multipart"):
         return _parse_multipart(content_type, body)
-    if body.count(b"&") >= MAX_FORM_FIELDS:
+    # TorchServe drops a last field that has no `=`, such as JSON that `curl -d` sends as a form.
+    others, _, last = body.rpartition(b"&")
+    return parse_query(body if b"=" in last else others)
+
+
+def parse_query(text: bytes) -> dict[str, Field]:
+    """Return URL-encoded fields by name. Too many raise ValueError."""
+    if text.count(b"&") >= MAX_FORM_FIELDS:
         raise ValueError(f"It has more than {MAX_FORM_FIELDS} fields.")
     fields = {}
-    for pair in body.split(b"&"):
-        name, equals, value = pair.partition(b"=")
-        if equals:
-            unquoted = bytearray(unquote_to_bytes(value.replace(b"+", b" ")))
-            fields[unquote_plus(name.decode(errors="replace"))] = Field("", unquoted)
+    for pair in filter(None, text.split(b"&")):
+        name, _, value = pair.partition(b"=")
+        unquoted = bytearray(unquote_to_bytes(value.replace(b"+", b" ")))
+        fields[unquote_plus(name.decode(errors="replace"))] = Field("", unquoted)
     return fields
 
 
@@ -114,8 +120,13 @@ def error_reply(status: int, kind: str, message: str) -> Response:
     return json_reply(status, code=status, type=kind, message=message)
 
 
-def stream_chunks(message: bytes) -> dict[str, bytes]:
-    """Return the chunks, by request id, in a message of `send_intermediate_predict_response`.
+def header_text(text: str) -> str:
+    """Return text that a header can hold, with `?` for each character that is not Latin-1."""
+    return text.encode("latin-1", "replace").decode("latin-1")
+
+
+def read_stream_message(message: bytes) -> tuple[int, str, dict[str, bytes]]:
+    """Return the status, text and chunks (by request id) of `send_intermediate_predict_response`.
 
     A number is four bytes, big-endian, and a string is its length and then its bytes. The message
     is a status and a text, then an entry for each request, and then the number -1.
@@ -128,8 +139,7 @@ def stream_chunks(message: bytes) -> dict[str, bytes]:
     def string() -> bytes:
         return reader.read(number())
 
-    chunks = {}
-    number(), string()  # Skip the message's own status and text.
+    status, text, chunks = number(), string().decode(), {}
     while (length := number()) >= 0:
         request_id = reader.read(length).decode()
         # Skip the content type, status, phrase and headers, which are read from the context.
@@ -137,4 +147,4 @@ def stream_chunks(message: bytes) -> dict[str, bytes]:
         for _ in range(number()):
             string(), string()
         chunks[request_id] = string()
-    return chunks
+    return status, text, chunks

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
+from functools import cached_property
 from math import nan
 from numbers import Integral
 from typing import Any, Protocol
@@ -113,6 +114,15 @@ class MetricCache:
             return self.add(name, known.unit, known.labels[:-1], kind)
         return None
 
+    def by_type(self) -> dict[MetricTypes, dict[str, Metric]]:
+        """Return the objects of the metrics that are cached or declared, by type and name."""
+        for name, declaration in self._declared.items():
+            self.find(name, _TYPES[declaration.type])
+        found: dict[MetricTypes, dict[str, Metric]] = {}
+        for (name, kind), metric in list(self._metrics.items()):
+            found.setdefault(kind, {})[name] = metric
+        return found
+
     def add(self, name: str, unit: str, names: Iterable[str], kind: MetricTypes) -> Metric:
         """Make a metric object, and keep it unless the cache is full."""
         metric = Metric(self, name, unit, names, kind)
@@ -160,6 +170,16 @@ class Metrics:
     def request_ids(self) -> dict[int, str]:
         """The context's request ids, by position in the batch."""
         return self._context.request_ids
+
+    @property
+    def cache(self) -> dict[MetricTypes, dict[str, Metric]]:
+        """What `get_metric` can return, by type and then by name. It is a copy."""
+        return self._cache.by_type()
+
+    @cached_property
+    def store(self) -> list[Any]:
+        """An empty list, as in TorchServe, where each value is also emitted at once."""
+        return []
 
     def add_metric(
         self,

@@ -38,10 +38,11 @@ _PROTECTING_KEYS = (
     "max_response_size",
 )
 _SERVING_KEYS = ("inference_address", "job_queue_size", "decode_input_request", "service_envelope")
+_CORS_KEYS = ("cors_allowed_origin", "cors_allowed_methods", "cors_allowed_headers")
 # The keys that a variable can set. Its name is the key's, in capitals, after `TS_`.
-_OVERRIDABLE = (*_METRICS_VARIABLES, *_TLS_KEYS, *_PROTECTING_KEYS, *_SERVING_KEYS)
+_OVERRIDABLE = (*_METRICS_VARIABLES, *_TLS_KEYS, *_PROTECTING_KEYS, *_SERVING_KEYS, *_CORS_KEYS)
 _KEYS = (*_OVERRIDABLE, *_METRICS_KEYS, "token_expiration_min", "models", "model_snapshot")
-_SPELL_CHECKED = (*_METRICS_KEYS, *_PROTECTING_KEYS)
+_SPELL_CHECKED = (*_METRICS_KEYS, *_PROTECTING_KEYS, *_CORS_KEYS)
 
 
 @dataclass(frozen=True)

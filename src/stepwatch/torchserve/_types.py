@@ -27,6 +27,12 @@ class MetricTypes(Enum):
     GAUGE = "gauge"
     HISTOGRAM = "histogram"
 
+    def __eq__(self, other: object) -> bool:
+        """Each member equals TorchServe's, so either is a key of `context.metrics.cache`."""
+        return isinstance(other, Enum) and (other.name, other.value) == (self.name, self.value)
+
+    __hash__ = Enum.__hash__
+
 
 class MetricsCacheKeyError(KeyError):
     """`get_metric` found no metric of that name and type."""

@@ -17,7 +17,7 @@ from .. import batch, instrument_handler, timed_step
 from .._core.warnings import warn
 from .._runtime import Thread, start_thread
 from ._archive import import_handler
-from ._bodies import decode, encode, stream_chunks
+from ._bodies import decode, encode, header_text, read_stream_message
 from ._context import Context
 from ._exporter import TorchServeExporter
 from ._ids import logged_id
@@ -195,9 +195,7 @@ class Worker:
                 replies = self._predict(jobs, call)
         except BaseException as error:  # Even `sys.exit()` must not leave the queue unserved.
             warn(f"The model {self._context.model_name!r} failed for {requests}.", error)
-            status, message = _status_and_message(error)
-            for job in jobs:
-                job.fail(status, message)
+            _fail(jobs, error)
         else:
             for job, reply in zip(jobs, replies, strict=True):
                 job.send(reply)
@@ -227,7 +225,11 @@ class Worker:
 
         def send_chunks(message: bytes) -> None:
             call.last_progress = time.monotonic()
-            for request_id, chunk in stream_chunks(message).items():
+            status, text, chunks = read_stream_message(message)
+            if status != 200:  # As in TorchServe, the whole batch fails, and the handler goes on.
+                _fail(jobs, PredictionException(text, status))
+                return
+            for request_id, chunk in chunks.items():
                 job = jobs_by_id[request_id]
                 job.send(self._reply(job, chunk), more=True)
 
@@ -258,7 +260,8 @@ class Worker:
         if len(body) > self._options.max_response_bytes:
             raise PredictionException("The response is larger than max_response_size.", 500)
         status = _checked_status(job.processor.get_response_status_code())
-        headers = {k.lower(): v for k, v in job.processor.get_response_headers().items()}
+        given = job.processor.get_response_headers()
+        headers = {header_text(name).lower(): header_text(text) for name, text in given.items()}
         headers.pop("content-length", None)  # Starlette writes the true one.
         return Response(b"" if status in (204, 304) else body, status, headers)
 
@@ -269,6 +272,12 @@ def _gpu_id(config: dict[str, Any]) -> int | None:
     if torch and torch.cuda.is_available() and str(config.get("deviceType")).lower() != "cpu":
         return int((config.get("deviceIds") or [0])[0])
     return None
+
+
+def _fail(jobs: list[Job], error: BaseException) -> None:
+    status, message = _status_and_message(error)
+    for job in jobs:
+        job.fail(status, message)
 
 
 def _status_and_message(error: Any) -> tuple[int, str]:

@@ -92,7 +92,7 @@ CASES = [
 async def client(port, path, case, deadline, times):
     """Send requests one after another, and note how long each whole reply took."""
     closing = "" if case.keep_alive else "Connection: close\r\n"
-    request = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: 0\r\n{closing}\r\n".encode()
+    request = f"POST {path} HTTP/1.1\r\nHost: x\r\nAccept-Encoding: gzip\r\nContent-Length: 0\r\n{closing}\r\n".encode()
     writer, chance = None, random.Random(len(times) + id(asyncio.current_task()))
     while time.perf_counter() < deadline:
         began = time.perf_counter()

@@ -8,6 +8,12 @@ def anyio_backend():
     return "asyncio"
 
 
+@pytest.fixture(autouse=True)
+def _steady_sampling(monkeypatch):
+    """These tests are of single requests, so no test's cost may slow the next one's sampling."""
+    monkeypatch.setattr("stepwatch._diagnosis.pacing.CPU_BUDGET", 0.5)
+
+
 @pytest.fixture
 def diagnosed(seen):
     """Instruments an app with diagnosis on, until the end of the test."""

@@ -9,6 +9,7 @@ two statements, and a reader that holds something of the app's is soon caught wi
 import asyncio
 import gc
 import json
+import queue
 import random
 import sys
 import threading
@@ -23,10 +24,11 @@ from stepwatch import get_recorder, instrument, step
 from stepwatch._diagnosis.camera import Camera
 from stepwatch._diagnosis.classify import classify
 from stepwatch._diagnosis.sampler import sampler
-from stepwatch._diagnosis.snapshot import Interval
+from stepwatch._diagnosis.snapshot import SampleInterval
 
 counts = Counter()
 chance = random.Random(int(sys.argv[1]))
+slots, one_at_a_time, jobs = asyncio.Semaphore(2), threading.Lock(), asyncio.Queue()
 
 
 class Tensor:
@@ -106,6 +108,25 @@ async def run_code_that_is_being_specialized():
     await asyncio.gather(names["one"](2000))
 
 
+async def wait_for_the_batcher():
+    jobs.put_nowait((Tensor("batch's input"), reply := asyncio.Future()))
+    await reply
+
+
+async def run_batches():
+    while True:
+        batch = [await jobs.get()]
+        await asyncio.sleep(1e-4)
+        batch.pop()[1].set_result(Tensor("batch's result"))
+
+
+def wait_for_a_thread():
+    tokens = queue.Queue()
+    threading.Thread(target=tokens.put, args=[Tensor("thread's token")]).start()
+    with one_at_a_time:
+        tokens.get()
+
+
 async def app(scope, receive, send):
     with step("predict"):
         in_a_thread()
@@ -119,13 +140,16 @@ async def app(scope, receive, send):
         with suppress(ValueError):
             await asyncio.to_thread(fail, Tensor("job's argument"))
         await run_code_that_is_being_specialized()
+        async with slots:
+            await wait_for_the_batcher()
+        await anyio.to_thread.run_sync(wait_for_a_thread)
     await send({"type": "http.response.start", "status": 200, "headers": []})
     await send({"type": "http.response.body"})
 
 
 def take_snapshots(camera):
     for _ in range(int(sys.argv[2])):
-        charges = classify(camera.take(Interval(perf_counter(), 0.01, 0.01))).charges
+        charges = classify(camera.take(SampleInterval(perf_counter(), 0.01, 0.01))).charges
         counts["requests seen"] += len(charges)
 
 
@@ -137,12 +161,14 @@ async def main():
             del state
             await instrumented(scope, None, lambda message: asyncio.sleep(0))
 
-    # Diagnosis is off, and the collector too, so that only this camera and reference counts act.
+    # Diagnosis is off and collections are rare, so only this camera and reference counts act.
     instrumented = instrument(app, exporters=[])
     camera = Camera(sampler.thread_work, {get_recorder(instrumented)._pipeline})
     thread = threading.Thread(target=take_snapshots, args=[camera], name="camera")
     thread.start()
+    batcher = asyncio.create_task(run_batches())
     await asyncio.gather(*(client() for _ in range(4)))
+    batcher.cancel()
 
 
 if __name__ == "__main__":

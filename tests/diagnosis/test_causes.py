@@ -364,8 +364,13 @@ async def test_waiting_for_the_gil_names_its_holder(diagnosed, seen):
         while not stop:
             pass
 
+    def release_the_gil_often():
+        end = time.perf_counter() + LONG
+        while time.perf_counter() < end:
+            time.sleep(0)
+
     async def in_thread():
-        await anyio.to_thread.run_sync(lambda: [time.sleep(0) for _ in range(100)])
+        await anyio.to_thread.run_sync(release_the_gil_often)
 
     stop, thread = False, threading.Thread(target=hog)
     thread.start()

@@ -4,21 +4,23 @@ from collections import Counter
 
 import pytest
 
-from stepwatch._core.records import Frame
-from stepwatch._diagnosis.classify import classify, threads_contend
+from stepwatch._core.records import Frame, ResourceRecord
+from stepwatch._diagnosis.classify import classify
 from stepwatch._diagnosis.frames import Location
 from stepwatch._diagnosis.profile import Profile
 from stepwatch._diagnosis.snapshot import (
-    Interval,
     LoopSnapshot,
     RequestSnapshot,
+    SampleInterval,
     Scheduling,
     Snapshot,
     TaskSnapshot,
     ThreadSnapshot,
+    Waiting,
     Work,
 )
 from stepwatch._diagnosis.stalls import StallTracker
+from stepwatch._diagnosis.thread_causes import threads_contend
 
 LOOP, WORKER, OTHER = 1, 2, 3
 OURS, THEIRS = Work("predict", "/ours", ("ours",)), Work("embed", "/theirs", ("theirs",))
@@ -40,7 +42,7 @@ def task(function="fetch", wait="a future", **fields):
 
 def snapshot(threads=(), loop=POLLING, gc_shares=(0, 0, 0), end=1.0, whole=None, **request):
     return Snapshot(
-        Interval(end, 0.01, 0.01, gc_shares),
+        SampleInterval(end, 0.01, 0.01, gc_shares),
         {LOOP: loop},
         {LOOP: thread("asleep", work=Work()), **dict(threads)},
         {"ours": RequestSnapshot(age=1.0, **request)},
@@ -118,9 +120,7 @@ def test_a_declared_wait_is_a_queue_on_the_loop_and_on_a_thread():
     assert causes(on_worker(thread("futex", "f"), in_declared_wait=True)) == {("queue", "f"): 1}
 
 
-@pytest.mark.parametrize(
-    "ready", [task(wait=None), task(timer_overdue=0.1), task(anyio_thread=WORKER)]
-)
+@pytest.mark.parametrize("ready", [task(wait=None), task(timer_overdue=0.1), task(thread=WORKER)])
 def test_a_ready_task_waits_for_the_code_that_holds_the_loop(ready):
     assert causes(snapshot(BLOCKER, HELD, tasks=[ready])) == {("event_loop", "forward"): 1}
 
@@ -197,8 +197,109 @@ def test_threads_contend_when_two_with_work_want_the_gil(others, expected):
 def test_a_stall_is_no_longer_than_the_loop_is_late(held_seconds, stall_seconds):
     blocker = {LOOP: thread("asleep", "forward", Work())}
     loop = LoopSnapshot(held_seconds=held_seconds)
-    taken = snapshot(blocker, loop, whole={"interval": Interval(1.0, 1.0, 1.0)})
+    taken = snapshot(blocker, loop, whole={"interval": SampleInterval(1.0, 1.0, 1.0)})
     tracker, stalls = StallTracker(), []
     tracker.listeners.append(stalls.append)
     tracker.add(taken, classify(taken).loops)
     assert [stall.seconds for stall in stalls] == [stall_seconds]
+
+
+SITE = "app.py", ("slots",)
+SLOTS = ResourceRecord("semaphore", 2, "predict", "app.py", 7)
+WAITER = task("predict", waiting=Waiting(SITE), holds={SITE})
+
+
+def needs(taken):
+    profile = Profile()
+    profile.charge(classify(taken).charges["ours"], 1.0)
+    return {(n.kind, n.slots, n.function): round(n.seconds, 6) for n in profile.needs(100)}
+
+
+def test_contention_names_the_holders_where_they_work_and_not_other_waiters():
+    others = [
+        WAITER,
+        task("rerank", holds={SITE}),
+        task("to_thread", holds={SITE}, thread=WORKER),
+        task("bystander"),
+    ]
+    threads = {WORKER: thread("asleep", "device", THEIRS, pool=7)}
+    whole = {"other_tasks": others, "resources": {SITE: SLOTS}}
+    taken = snapshot(threads, tasks=[task("side"), WAITER], whole=whole)
+    assert causes(taken) == {("contention", "rerank"): 0.5, ("contention", "device"): 0.5}
+    assert {blame.resource for blame, _ in classify(taken).charges["ours"].shares} == {SLOTS}
+    assert needs(taken) == {}
+
+
+def test_contention_with_no_holder_in_sight_names_no_code():
+    assert causes(snapshot(tasks=[WAITER])) == {("contention", None): 1}
+    waiter = thread("futex", "f")._replace(waiting=Waiting(SITE))
+    assert causes(on_worker(waiter)) == {("contention", None): 1}
+
+
+def test_a_declared_wait_at_a_semaphore_stays_a_queue():
+    assert causes(snapshot(tasks=[WAITER], in_declared_wait=True)) == {("queue", "predict"): 1}
+
+
+def test_a_request_shares_the_fate_of_the_thread_that_fills_its_queue():
+    reader = thread("futex", "next_token")._replace(waiting=Waiting(object_id=99))
+    producer = thread("runnable", "generate", Work())._replace(refers_to={99})
+    assert causes(on_worker(reader, {OTHER: producer})) == {("running", "generate"): 1}
+
+
+@pytest.mark.parametrize(
+    ("taken_futures", "expected", "activity"),
+    [
+        ({1}, ("blocked", "device"), None),
+        ({2}, ("queue", "device"), "batcher"),
+        (set(), ("awaiting", "submit"), "future"),
+    ],
+)
+def test_a_batchers_clients_are_in_its_batch_or_in_its_queue(taken_futures, expected, activity):
+    def client(future):
+        waiting = Waiting(object_id=future, is_for_apps_future=True)
+        return RequestSnapshot(1.0, [task("submit", waiting=waiting)])
+
+    batcher = task("run_jobs", thread=WORKER, refers_to=taken_futures)._replace(work=Work())
+    whole = {"other_tasks": [batcher], "requests": {"ours": client(1), "theirs": client(2)}}
+    taken = snapshot({WORKER: thread("asleep", "device", Work(), pool=7)}, whole=whole)
+    assert causes(taken) == {expected: 1}
+    assert classify(taken).charges["ours"].shares[0][0].location.activity == activity
+
+
+@pytest.mark.parametrize(("state", "gil_was_held"), [("wants_gil", True), ("runnable", False)])
+def test_code_on_the_loop_needs_the_gil_only_if_the_sampler_had_to_wait_for_it(state, gil_was_held):
+    interval = SampleInterval(1.0, 0.01, 0.01, gil_was_held=gil_was_held)
+    taken = snapshot({LOOP: thread(state, "f")}, HELD, whole={"interval": interval})
+    taken = taken._replace(requests={"ours": RequestSnapshot(1.0, threads=[LOOP])})
+    kinds = ["event_loop", "cpu"] + ["gil"] * gil_was_held
+    assert needs(taken) == {(kind, None, "f"): 1 for kind in kinds}
+
+
+def test_needs_count_native_threads_and_leave_out_waits_for_a_core():
+    worker = thread("runnable", "f", pool="anyio", cpu_rate=0.5, core_wait_share=0.5)
+    whole = {"native_cpu_rate": 1.5, "resources": {SITE: SLOTS}}
+    taken = on_worker(worker._replace(pool_slots=40, holds={SITE}), whole=whole)
+    expected = {("cpu", None, "f"): 2, ("thread_pool", 40, "f"): 0.5, ("semaphore", 2, "f"): 0.5}
+    assert needs(taken) == expected
+
+
+@pytest.mark.parametrize(
+    ("location", "gil_was_held", "advice"),
+    [
+        (at("f"), False, "Run that call in a thread"),
+        (at("f"), True, "would add no capacity"),
+        (at("f", in_app=False), False, "a library's"),
+        (at("f")._replace(activity="setup"), False, "do it once"),
+    ],
+)
+def test_a_stalls_advice_follows_from_what_the_code_is(location, gil_was_held, advice):
+    blocker = {LOOP: ThreadSnapshot(Scheduling("wants_gil"), Work(), location)}
+    interval = SampleInterval(1.0, 0.01, 0.01, gil_was_held=gil_was_held)
+    taken, tracker, stalls = (
+        snapshot(blocker, HELD, whole={"interval": interval}),
+        StallTracker(),
+        [],
+    )
+    tracker.listeners.append(stalls.append)
+    tracker.add(taken, classify(taken).loops)
+    assert advice in stalls[0].describe()

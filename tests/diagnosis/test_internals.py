@@ -181,8 +181,8 @@ async def test_anyios_threads_are_matched_with_their_tasks():
             started(anyio.to_thread.run_sync(int, limiter=limiter)) as waiter,
         ):
             job.started.wait(30)
-            assert internals.wait_of(holder).anyio_thread == job.thread
-            assert internals.threads()[job.thread][1:] == (internals.ANYIO_POOL, True)
+            assert internals.wait_of(holder)[-2:] == (job.thread, 1)
+            assert internals.threads()[job.thread][1:] == (False, internals.ANYIO_POOL, True, None)
             waiting = internals.wait_of(waiter)
             assert waiting.anyio_thread is None
             assert internals.ANYIO_THREAD_CALL in names(waiting.stack)
@@ -196,14 +196,17 @@ async def test_an_executors_jobs_are_matched_with_those_who_await_them():
     loop.set_default_executor(ThreadPoolExecutor(1))
     with Job() as job:
         async with (
-            started(asyncio.to_thread(job), "first"),
+            started(asyncio.to_thread(job), "first") as first,
             started(asyncio.to_thread(int), "second") as second,
         ):
             loop.run_in_executor(None, int)  # Nobody awaits this one.
             job.started.wait(30)
-            _, pool, has_job = internals.threads()[job.thread]
-            assert has_job
-            assert internals.running_job(job.thread) == ["first", "first"]
+            *_, pool, has_job, slots = internals.threads()[job.thread]
+            assert (has_job, slots) == (True, 1)
+            assert internals.running_job(job.thread) == (
+                internals.wait_of(first).future_id,
+                ["first", "first"],
+            )
             assert internals.awaiting_queued_jobs(pool) == ["second"]
             assert internals.default_executor_load(loop) == (1, 2)
             job.release.set()

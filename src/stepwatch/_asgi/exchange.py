@@ -156,7 +156,10 @@ class HttpExchange:
                     self._add_chunk(self._reply_start, body)
                 elif kind != "http.response.body":  # The server sends a file by itself.
                     self.request.reply_bytes = _announced_length(self._reply_start) or 0
-                is_last = not more_body and not self._reply_start.get("trailers")
+                # With the announced length sent, the client has its reply. The closing message of
+                # a middleware can come several turns of the loop later.
+                is_whole = not more_body or self._unsent_bytes == 0
+                is_last = is_whole and not self._reply_start.get("trailers")
             elif kind == "http.response.trailers":
                 is_last = not message.get("more_trailers")
         except Exception as error:

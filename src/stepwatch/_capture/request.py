@@ -265,7 +265,8 @@ class Request(RequestFacts):
         record._span = self.span
         record.worker = _process_id
         record.loop_lag = record.proxy_queue = record.server_queue = None
-        record.causes = record.loop_held = None
+        record.causes = record.loop_held = record.server = None
+        record.needs = ()
         record.sample_weight = 0.0
         if record.queue or not is_call_tree:
             record._share_corrections = share_corrections(record)

@@ -163,6 +163,22 @@ THREAD_POOL_WAITING = MetricDefinition(
     ("pool",),
     per_model=False,
 )
+RESOURCE_BUSY = MetricDefinition(
+    "stepwatch.resource.busy",
+    "counter",
+    "s",
+    "Estimated time for which each resource's slots were occupied, added up over its slots.",
+    ("resource", "pool"),
+    per_model=False,
+)
+RESOURCE_SLOTS = MetricDefinition(
+    "stepwatch.resource.slots",
+    "gauge",
+    "{slot}",
+    "How many requests can use each resource at once.",
+    ("resource", "pool"),
+    per_model=False,
+)
 CAUSE_TIME = MetricDefinition(
     "stepwatch.cause",
     "counter",
@@ -255,6 +271,8 @@ PROCESS_METRICS = (
     GC_PAUSE,
     THREAD_POOL_BUSY,
     THREAD_POOL_WAITING,
+    RESOURCE_BUSY,
+    RESOURCE_SLOTS,
 )
 """The metrics that describe the process. They are kept in the store, whatever the exporters."""
 

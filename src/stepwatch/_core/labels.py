@@ -19,6 +19,7 @@ UNMATCHED_ROUTE = "unmatched"
 
 _VALUE_LIMITS = {
     "step": Limit(("step",), 200, reserved=(("",),), name="step"),
+    "pool": Limit(("pool",), 100, reserved=(("",), ("anyio",), ("asyncio",)), name="pool"),
     "error_type": Limit(("error_type",), 50, name="error_type"),
     "route": Limit(("route",), 500, reserved=(("",), (UNMATCHED_ROUTE,)), name="route"),
 }

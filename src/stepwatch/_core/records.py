@@ -107,12 +107,39 @@ class Frame(NamedTuple):
     line: int
 
 
+Activity = Literal[
+    "framework",
+    "http_middleware",
+    "thread_hops",
+    "chunks",
+    "compression",
+    "encoding",
+    "parsing",
+    "setup",
+    "batcher",
+    "future",
+    "paused",
+]
+"""A plain name for what some code does, where its function's name would not tell a user."""
+
+
+class ResourceRecord(NamedTuple):
+    """A lock, a semaphore or a connection pool, with the app's line at which requests wait."""
+
+    kind: str
+    slots: int | None
+    function: str
+    file: str
+    line: int | None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CauseRecord:
     """A part of a request's time, with its cause and the code behind that. None is unknown.
 
     The code is the request's own for `running`, `blocked`, `awaiting`, `queue` and `cpu_wait`. For
-    `event_loop`, `gil`, `thread_pool` and `server_queue` it is the code that it waited for.
+    `event_loop`, `gil`, `thread_pool`, `contention` and `server_queue` it is the code that it
+    waited for.
     """
 
     cause: str
@@ -132,6 +159,52 @@ class CauseRecord:
     """For `server_queue`, what held the server up: `event_loop`, `gc`, `gil` or `cpu_wait`."""
     stack: tuple[Frame, ...] = ()
     """The calls around the line, outermost first. Only a request's largest causes have them."""
+    activity: Activity | None = None
+    resource: ResourceRecord | None = None
+    """For `contention`, what the request waited for."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NeedRecord:
+    """An estimate of how long one piece of a request's code occupied one slot of a resource.
+
+    Waits for other requests are left out, so it does not grow with the load.
+    """
+
+    kind: str
+    """`event_loop`, `gil`, `cpu`, `thread_pool`, `lock`, `semaphore` or `connection_pool`."""
+    seconds: float
+    name: str | None = None
+    """Which pool or lock: `anyio`, `executor`, `batcher`, or the file and line of its waiters."""
+    slots: int | None = None
+    """Its size in this process. `ServerRecord` has those of the first three kinds."""
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
+    in_app: bool = False
+    """Whether that code is the app's own."""
+    activity: Activity | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerRecord:
+    """The process that served a request. Rates are exact, and are of about the second before."""
+
+    workers: int | None
+    """The server's live processes. None if no exporter shares numbers between them."""
+    cores: float
+    """What they may use together: their affinity, or their container's quota if that is less."""
+    native_threads: Mapping[str, int]
+    """The threads that `torch` and `openmp` use for one call, where they are loaded."""
+    requests_per_second: float | None
+    cpu_rate: float | None
+    """The CPU seconds a second of all of its threads."""
+    loop_cpu_rate: float | None
+    """Those of its event loop alone, which include the server's work outside requests."""
+    throttled_share: float
+    """The share of the kernel's periods in which the quota ran out."""
+    lacks_nodelay: bool
+    """Whether it has had a connection without TCP_NODELAY, where replies can wait 40 ms."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -198,6 +271,10 @@ class RequestRecord(_Record):
     """The bytes of the reply's body that the app sent."""
     values: Mapping[str, float] = field(default_factory=ReadOnlyDict)
     """The numbers that the app gave to `set_values`."""
+    needs: tuple[NeedRecord, ...] = field(default=(), compare=False)
+    """What it used of each resource. Like its causes, they go with `sample_weight`."""
+    server: ServerRecord | None = field(default=None, compare=False)
+    """Set where there are estimates."""
 
 
 def _unpickle(record: Any, values: list[Any]) -> None:
@@ -210,7 +287,8 @@ def _unpickle(record: Any, values: list[Any]) -> None:
         object.__setattr__(record, each.name, value)
 
 
-RequestRecord.__setstate__ = StepRecord.__setstate__ = _unpickle  # type: ignore[attr-defined]
+for _class in (RequestRecord, StepRecord, CauseRecord):
+    _class.__setstate__ = _unpickle  # type: ignore[union-attr]
 
 
 def _writable(record_class: Any) -> Callable[[], Any]:

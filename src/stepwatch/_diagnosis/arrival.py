@@ -11,8 +11,8 @@ from .libc import AVAILABLE, libc
 MAX_PROXY_WAIT_SECONDS = 3600.0
 MAX_CLOCK_SKEW_SECONDS = 1.0
 
-# Linux's `tcp_info` has the milliseconds since the socket last received data at this offset.
-_LAST_DATA_RECEIVED = struct.Struct("=52xI")
+# From Linux's `tcp_info`: the milliseconds since the socket last received data, and the path's MTU.
+_INFO = struct.Struct("=52xI4xI")
 _TCP_INFO = 11
 
 # From linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
@@ -40,13 +40,28 @@ def server_wait(descriptor: int | None, server: Any, client: Any) -> float | Non
         return None
     try:
         info = _info_by_address(server, client) if descriptor is None else _info(descriptor)
-        return float(_LAST_DATA_RECEIVED.unpack_from(info)[0]) / 1000
+        return idle_seconds(info)
     except (OSError, TypeError, ValueError, struct.error):  # Not TCP, or not a real address.
         return None
 
 
+def idle_seconds(info: bytes) -> float | None:
+    milliseconds, mtu = _INFO.unpack_from(info)
+    # Linux always knows the MTU. gVisor fills in only a few fields, and leaves these two at zero.
+    return milliseconds / 1000 if mtu else None
+
+
+def lacks_nodelay(descriptor: int) -> bool:
+    """Tell whether Nagle's algorithm is on. A reply's body then waits for the client's ACK."""
+    value, size = ctypes.c_int(1), ctypes.c_uint32(4)
+    option = socket.IPPROTO_TCP, socket.TCP_NODELAY
+    if AVAILABLE:  # For a Unix socket the call fails, and leaves the value as it is.
+        libc().getsockopt(descriptor, *option, ctypes.byref(value), ctypes.byref(size))
+    return not value.value
+
+
 def _info(descriptor: int) -> bytes:
-    info = ctypes.create_string_buffer(_LAST_DATA_RECEIVED.size)
+    info = ctypes.create_string_buffer(_INFO.size)
     size = ctypes.c_uint32(len(info))
     failed = libc().getsockopt(descriptor, socket.IPPROTO_TCP, _TCP_INFO, info, ctypes.byref(size))
     return b"" if failed else info.raw[: size.value]

@@ -3,49 +3,66 @@
 import asyncio
 import selectors
 from collections import defaultdict
-from collections.abc import Container
-from itertools import repeat
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable
+from operator import attrgetter
+from typing import NamedTuple
 
-from .._capture.batches import requests_of
 from .._capture.request import Request
 from . import internals
 from .frames import Location, Locator
-from .internals import ANYIO_POOL, ANYIO_THREAD_CALL, Innermost, TaskReference, ThreadInfo, Wait
+from .internals import ANYIO_POOL, ANYIO_THREAD_CALL, Stack, TaskReference, ThreadInfo
 from .kernel import Kernel
 from .loops import LoopMonitor, monitors
 from .owners import ThreadWork, work_of
+from .resources import KnownResources
 from .snapshot import (
-    Interval,
     LoopSnapshot,
     Pool,
     RequestSnapshot,
+    SampleInterval,
+    Scheduling,
     Snapshot,
     TaskSnapshot,
     ThreadSnapshot,
+    Waiting,
     Work,
 )
+from .tasks import RunningLoop, TaskReader
 
 MAX_REQUESTS_PER_SNAPSHOT = 64
 _MAX_POOL_HOLDERS = 8
-_TASKS_PER_READ = 1000  # The app cannot take the GIL during a read, so each must be short.
+_MAX_OTHERS = 32
 
 
-class _Loop(NamedTuple):
-    """An event loop, as it was at the start of a snapshot."""
-
-    loop: asyncio.AbstractEventLoop
-    time: float
-    running: TaskReference | None
+class _LoopNow(NamedTuple):
+    running: RunningLoop
     work: Work
+    stack: Stack
     location: Location
     snapshot: LoopSnapshot
 
 
-class _KnownWait(NamedTuple):
-    wait: Wait
-    location: Location
-    coroutines: tuple[str, ...]
+class _Jobs:
+    """What the threads are doing, and for whom.
+
+    Attributes:
+        work: By thread.
+        threads_of: By request, the threads that it is waiting for.
+        queued_of: By request, the jobs that it awaits and that have no thread yet.
+        thread_of_future: By the id of a job's asyncio future.
+    """
+
+    def __init__(self) -> None:
+        self.work: dict[int, Work] = {}
+        self.threads_of: defaultdict[Request, set[int]] = defaultdict(set)
+        self.queued_of: defaultdict[Request, list[tuple[Pool, Work]]] = defaultdict(list)
+        self.thread_of_future: dict[int | None, int] = {}
+
+    def add(self, thread: int, work: Work, waiting: Iterable[Work]) -> None:
+        self.work[thread] = work
+        for each in waiting:
+            for request in each.requests:
+                self.threads_of[request].add(thread)
 
 
 class Camera:
@@ -57,12 +74,20 @@ class Camera:
 
     def __init__(self, thread_work: ThreadWork, pipelines: Container[object]) -> None:
         self._thread_work, self._pipelines = thread_work, pipelines
-        self._locator, self._kernel = Locator(), Kernel(_native_ids(internals.threads()))
-        self._tasks: list[TaskReference] = []  # Kept, so that the references are not made again.
-        self._waits: dict[TaskReference, _KnownWait] = {}
+        self._locator = Locator()
+        self._resources = KnownResources(self._locator)
+        self._tasks = TaskReader(self._locator, self._resources)
+        self._ids_within_reach: dict[int, frozenset[int]] = {}  # By a thread's native id.
+        self._looks_around = False
         self._count = 0
+        self.restart()
 
-    def take(self, interval: Interval) -> Snapshot:
+    def restart(self) -> None:
+        """Forget the moving averages and the tasks, after a time with no snapshots."""
+        self._kernel = Kernel(_native_ids(internals.threads()))
+        self._tasks.forget()
+
+    def take(self, interval: SampleInterval) -> Snapshot:
         self._count += 1
         # What changes fastest is read first, since Python may take the GIL from us at any time.
         loops = {
@@ -70,174 +95,224 @@ class Camera:
             for monitor in list(monitors.values())
             if (loop := monitor.loop()) and loop.is_running()
         }
-        threads = internals.threads()
-        work, on_threads, queued = self._read_jobs(threads)
-        for thread, loop_now in loops.items():
-            work[thread] = loop_now.work
-            on_threads += [(thread, request) for request in loop_now.work.requests]
+        infos = internals.threads()
+        jobs = self._read_jobs(infos, loops)
+        requests = self._tasks.take_census([each.running for each in loops.values()])
+        requests = {r for r in (*requests, *jobs.threads_of) if r.pipeline in self._pipelines}
+        requests = {each for each in requests if not each.finished}
+        groups = len(requests) // MAX_REQUESTS_PER_SNAPSHOT + 1
+        # A tuple's hash mixes the bits of the address, which alone would fill the groups unevenly.
+        chosen = {each for each in requests if (hash((each,)) + self._count) % groups == 0}
 
-        self._tasks = internals.all_tasks([each.loop for each in loops.values()])
-        innermosts: list[Innermost] = []
-        for at in range(0, len(self._tasks), _TASKS_PER_READ):
-            innermosts += internals.innermost_of_tasks(self._tasks[at : at + _TASKS_PER_READ])
-        owners: list[Any] = list(map(getattr, innermosts, repeat("owner"), innermosts))
-        requests = {request for owner in set(owners) for request in requests_of(owner)}
-        chosen, groups = self._choose(requests.union(request for _, request in on_threads))
-
-        wanted = {owner for owner in set(owners) if not chosen.isdisjoint(requests_of(owner))}
-        of_chosen = zip(self._tasks, innermosts, owners, strict=True)
-        tasks = self._read_tasks(
-            {t: each for t, each, owner in of_chosen if owner in wanted}, loops
-        )
-
-        tasks_of, threads_of, queued_of = (defaultdict(list) for _ in range(3))
-        pools: set[Pool] = set()
+        # Queues are served in order, so the requests that hold a resource are among the oldest.
+        oldest = sorted(requests, key=attrgetter("started_at")) if self._looks_around else []
+        wanted, background = chosen.union(oldest[:_MAX_OTHERS]), _MAX_OTHERS * self._looks_around
+        tasks = self._tasks.read(wanted, background, jobs.thread_of_future)
+        tasks_of: defaultdict[Request, list[TaskSnapshot]] = defaultdict(list)
         for task in tasks:
             for request in task.work.requests:
                 tasks_of[request].append(task)
-            if task.anyio_thread in threads and threads[task.anyio_thread].has_job:
+            info = infos.get(task.thread or 0)
+            if task.thread and info and info.pool == ANYIO_POOL and info.has_job:
                 # The thread knows of steps that started on it, which the task cannot see.
-                work.setdefault(task.anyio_thread, task.work)
-                on_threads += [(task.anyio_thread, request) for request in task.work.requests]
-            elif task.anyio_thread is None and ANYIO_THREAD_CALL in task.coroutines:
-                pools.add(ANYIO_POOL)
-        for thread, request in on_threads:
-            if request in chosen:
-                threads_of[request].append(thread)
-        for pool, job in queued:
-            for request in chosen.intersection(job.requests):
-                queued_of[request].append((pool, job))
-                pools.add(pool)
+                jobs.add(task.thread, jobs.work.get(task.thread, task.work), [task.work])
 
-        needed = {*loops, *self._pool_holders(threads, pools)}.union(*threads_of.values())
-        scheduling = self._kernel.read(_native_ids(threads), needed, interval.seconds)
-        # A pool's thread may be working for a request of another group.
-        unknown_work = Work(route="" if groups == 1 else None)
+        needed = self._needed_threads(infos, jobs, chosen, tasks).union(loops)
+        scheduling = self._kernel.read(_native_ids(infos), needed, interval.seconds)
+        handed_over = {task.thread: task for task in tasks}
+        unknown_work = Work(route="" if groups == 1 else None)  # It may be another group's.
+        threads = {
+            thread: self._read_thread(
+                thread,
+                ThreadSnapshot(scheduling[thread], jobs.work.get(thread, unknown_work)),
+                infos.get(thread),
+                loops.get(thread),
+                handed_over.get(thread),
+            )
+            for thread in scheduling
+        }
+        others = [task for task in tasks if chosen.isdisjoint(task.work.requests)]
+        waits = [task.waiting for request in chosen for task in tasks_of[request]]
+        waits += [thread.waiting for thread in threads.values()]
+        if self._looks_around:
+            awaited = frozenset(each.object_id for each in waits if each.object_id)
+            others = [self._tasks.with_references(task, awaited) for task in others]
+            threads |= self._with_references(threads, infos, awaited)
+        self._looks_around = any(each.site or each.object_id for each in waits)
+        self._count_holders(tasks, threads, None if groups == 1 else oldest[:_MAX_OTHERS])
+
         return Snapshot(
             interval,
             loops={thread: each.snapshot for thread, each in loops.items()},
-            threads={
-                thread: ThreadSnapshot(
-                    scheduling[thread],
-                    work.get(thread, unknown_work),
-                    loops[thread].location if thread in loops else self._locate(thread),
-                    threads[thread].pool if thread in threads and threads[thread].has_job else None,
-                )
-                for thread in scheduling
-            },
+            threads=threads,
             requests={
                 request: RequestSnapshot(
                     age=max(request.pipeline.clock() - request.started_at, 0.0),
-                    tasks=tasks_of.get(request, ()),
-                    threads=threads_of.get(request, ()),
-                    queued_in=queued_of.get(request, ()),
+                    tasks=tasks_of[request],
+                    threads=[
+                        t
+                        for t in jobs.threads_of[request]
+                        if threads[t].work.requests or threads[t].pool
+                    ],
+                    queued_in=jobs.queued_of.get(request, ()),
                     in_declared_wait=bool(request.waits and request.waits.open),
                 )
                 for request in chosen
             },
             groups=groups,
+            other_tasks=others,
+            resources=self._resources.resources(),
+            process_cpu_rate=self._kernel.process_cpu_rate,
             native_cpu_rate=self._kernel.native_cpu_rate,
         )
 
     def _read_loop(
         self, monitor: LoopMonitor, loop: asyncio.AbstractEventLoop, now: float
-    ) -> _Loop:
-        stack, running = internals.stack(monitor.thread), internals.running_task(loop)
-        is_polling = running is None and all(
+    ) -> _LoopNow:
+        stack = internals.stack(monitor.thread)
+        task: TaskReference | None = internals.running_task(loop)
+        is_polling = task is None and all(
             code is monitor.idle_code or code.co_filename == selectors.__file__
             for code, _ in stack[:1]
         )
-        innermost = internals.innermost_of_tasks([running])[0] if running else None
-        location = self._locator.locate([] if is_polling else stack, stop_at=monitor.idle_code)
+        stack = [] if is_polling else stack
+        work = work_of(internals.innermost_of_tasks([task])[0] if task else None, self._locator)
         # The timer is overdue during a long hold, so the loop cannot go round without a tick.
-        turn = monitor.ticks, running
+        turn = monitor.ticks, task
         polled_at = now if is_polling else monitor.polled_at
-        snapshot = LoopSnapshot(is_polling, monitor.overdue_seconds(now), polled_at, turn)
-        return _Loop(loop, loop.time(), running, self._work(innermost), location, snapshot)
+        return _LoopNow(
+            RunningLoop(monitor.thread, loop, loop.time(), task),
+            work,
+            stack,
+            self._locator.locate(stack, stop_at=monitor.idle_code),
+            LoopSnapshot(is_polling, monitor.overdue_seconds(now), polled_at, turn),
+        )
 
-    def _read_jobs(
-        self, threads: dict[int, ThreadInfo]
-    ) -> tuple[dict[int, Work], list[tuple[int, Request]], list[tuple[Pool, Work]]]:
-        """Return each thread's work, the requests that each holds up, and the queued jobs."""
-        work, on_threads, busy_executors = {}, [], set()
-        for thread, (_, pool, has_job) in threads.items():
-            if has_job and isinstance(pool, int):
-                busy_executors.add(pool)
-                submitter, *awaiting = internals.running_job(thread) or [None]
-                work[thread] = self._work(submitter)
-                on_threads += [(thread, r) for each in awaiting for r in self._work(each).requests]
+    def _read_jobs(self, infos: dict[int, ThreadInfo], loops: dict[int, _LoopNow]) -> _Jobs:
+        jobs, busy_executors = _Jobs(), set()
+        for thread, info in infos.items():
+            if info.has_job and isinstance(info.pool, int):
+                busy_executors.add(info.pool)
+                future_id, innermosts = internals.running_job(thread)
+                submitter, *waiting = [
+                    work_of(each, self._locator) for each in innermosts or [None]
+                ]
+                jobs.add(thread, submitter, waiting)
+                jobs.thread_of_future[future_id or 0] = thread
         for thread, innermost in self._thread_work.innermost().items():
             if thread not in monitors:
-                work[thread] = self._work(innermost)
-                on_threads += [(thread, request) for request in work[thread].requests]
-        queued: list[tuple[Pool, Work]] = [
-            (pool, self._work(innermost))
-            for pool in busy_executors
-            for innermost in set(internals.awaiting_queued_jobs(pool))
-        ]
-        return work, on_threads, queued
+                jobs.add(thread, work := work_of(innermost, self._locator), [work])
+        for thread, loop in loops.items():
+            jobs.add(thread, loop.work, [loop.work])
+        for pool in busy_executors:
+            for waiter in set(internals.awaiting_queued_jobs(pool)):
+                for request in (work := work_of(waiter, self._locator)).requests:
+                    jobs.queued_of[request].append((pool, work))
+        return jobs
 
-    def _choose(self, requests: set[Request]) -> tuple[set[Request], int]:
-        """Return the group of requests whose turn it is, and the number of groups."""
-        diagnosed = [r for r in requests if r.pipeline in self._pipelines and not r.finished]
-        groups = len(diagnosed) // MAX_REQUESTS_PER_SNAPSHOT + 1
-        # A tuple's hash mixes the bits of the address, which alone would fill the groups unevenly.
-        return {each for each in diagnosed if (hash((each,)) + self._count) % groups == 0}, groups
-
-    def _read_tasks(
-        self, tasks: dict[TaskReference, Innermost], loops: dict[int, _Loop]
-    ) -> list[TaskSnapshot]:
-        """Describe the tasks that are not running. A wait is read once, however long it lasts."""
-        threads_by_loop = {id(each.loop): thread for thread, each in loops.items()}
-        for each in loops.values():
-            tasks.pop(each.running, None)  # type: ignore[arg-type]
-        known = [task for task in tasks if task in self._waits]
-        are_current = internals.are_still_waiting(known, [self._waits[t].wait for t in known])
-        kept = {t: self._waits[t] for t, is_kept in zip(known, are_current, strict=True) if is_kept}
-        self._waits = {task: kept.get(task) or self._read_wait(task) for task in tasks}
-        waits = [each.wait for each in self._waits.values()]
-        are_waiting = internals.are_still_waiting(list(tasks), waits)
-
-        found = []
-        for (task, innermost), is_waiting in zip(tasks.items(), are_waiting, strict=True):
-            wait, location, coroutines = self._waits[task]
-            if (thread := threads_by_loop.get(wait.loop_id or 0)) is not None:
-                due_at = wait.timer_due_at
-                snapshot = TaskSnapshot(
-                    loop=thread,
-                    work=self._work(innermost),
-                    location=location,
-                    coroutines=coroutines,
-                    wait=wait.future if is_waiting else None,
-                    awaits_tasks=wait.is_for_tasks,
-                    timer_overdue=None if due_at is None else loops[thread].time - due_at,
-                    anyio_thread=wait.anyio_thread,
-                )
-                found.append(snapshot)
-        return found
-
-    def _read_wait(self, task: TaskReference) -> _KnownWait:
-        wait = internals.wait_of(task)
-        names = tuple(code.co_name for code, _ in wait.stack)
-        return _KnownWait(wait, self._locator.locate(wait.stack), names)
-
-    def _pool_holders(self, threads: dict[int, ThreadInfo], pools: set[Pool]) -> list[int]:
-        """Return a few of the busy threads of each of these pools, in rotation."""
-        holders = []
-        for pool in pools:
-            busy = [
-                thread for thread, info in threads.items() if info.pool == pool and info.has_job
+    def _needed_threads(
+        self,
+        infos: dict[int, ThreadInfo],
+        jobs: _Jobs,
+        chosen: set[Request],
+        tasks: list[TaskSnapshot],
+    ) -> set[int]:
+        """Return the threads of these requests, and some of those that may be holding them up."""
+        needed = {thread for request in chosen for thread in jobs.threads_of.get(request, ())}
+        full_pools = {pool for request in chosen for pool, _ in jobs.queued_of.get(request, ())}
+        if any(task.thread is None and ANYIO_THREAD_CALL in task.coroutines for task in tasks):
+            full_pools.add(ANYIO_POOL)
+        for pool in full_pools:
+            busy = [thread for thread, info in infos.items() if info.pool == pool and info.has_job]
+            start = self._count % (len(busy) or 1)  # They take turns.
+            needed.update((busy[start:] + busy[:start])[:_MAX_POOL_HOLDERS])
+        if self._looks_around:
+            working = [
+                t for t, info in infos.items() if info.has_job or not (info.pool or info.is_ours)
             ]
-            start = self._count % (len(busy) or 1)
-            holders += (busy[start:] + busy[:start])[:_MAX_POOL_HOLDERS]
-        return holders
+            needed.update(working[: 3 * _MAX_OTHERS])
+        return needed
 
-    def _locate(self, thread: int) -> Location:
-        return self._locator.locate(internals.stack(thread))
+    def _read_thread(
+        self,
+        thread: int,
+        snapshot: ThreadSnapshot,
+        info: ThreadInfo | None,
+        loop: _LoopNow | None,
+        task: TaskSnapshot | None,
+    ) -> ThreadSnapshot:
+        """Add its code to a thread's snapshot. `task` is the one that gave it its job."""
+        stack = loop.stack if loop else internals.stack(thread)
+        if _is_asleep(snapshot.scheduling) and internals.is_between_jobs(stack):
+            return ThreadSnapshot(snapshot.scheduling)  # Its job has ended since it was listed.
+        location = loop.location if loop else self._locator.locate(stack)
+        pool = info.pool if info and info.has_job else None
+        slots = info.pool_slots if info else None
+        if task and pool:
+            location = _with_caller(location, task.location)
+            slots = slots or self._tasks.anyio_slots(task)
+        waiting = Waiting()
+        if _is_asleep(snapshot.scheduling) and snapshot.work.requests:
+            in_futex = snapshot.scheduling.state == "futex"
+            waiting = self._resources.read(thread, stack, in_futex=in_futex)
+        return snapshot._replace(
+            location=location,
+            pool=pool,
+            pool_slots=slots,
+            waiting=waiting,
+            holds=self._resources.held_in(stack),
+        )
 
-    def _work(self, innermost: Innermost) -> Work:
-        return work_of(innermost, self._locator)
+    def _with_references(
+        self,
+        threads: dict[int, ThreadSnapshot],
+        infos: dict[int, ThreadInfo],
+        awaited: frozenset[int],
+    ) -> dict[int, ThreadSnapshot]:
+        """Return the app's own threads, each with the awaited objects that it was given."""
+        own = {t: infos[t].native_id for t in threads if t in infos and infos[t].pool is None}
+        known = self._ids_within_reach
+        self._ids_within_reach = known = {
+            native_id: known.get(native_id) or internals.ids_within_reach(thread)
+            for thread, native_id in (own.items() if awaited else ())
+        }
+        return {
+            thread: threads[thread]._replace(refers_to=known[native_id] & awaited)
+            for thread, native_id in own.items()
+            if native_id in known
+        }
+
+    def _count_holders(
+        self,
+        tasks: list[TaskSnapshot],
+        threads: dict[int, ThreadSnapshot],
+        oldest: list[Request] | None,
+    ) -> None:
+        """Count the holders of full resources. `oldest` are the only requests sure to be seen."""
+        parts: list[TaskSnapshot | ThreadSnapshot] = [*tasks, *threads.values()]
+        full = {
+            part.waiting.site
+            for part in parts
+            if part.waiting.site
+            and (oldest is None or any(r in oldest for r in part.work.requests))
+        }
+        for site in full:
+            holders = sum(site in part.holds and part.waiting.site != site for part in parts)
+            self._resources.count_holders(site, holders)
 
 
-def _native_ids(threads: dict[int, ThreadInfo]) -> dict[int, int]:
-    return {thread: info.native_id for thread, info in threads.items()}
+def _with_caller(location: Location, caller: Location) -> Location:
+    """Where a thread runs none of the app's code, name the line that handed the work over."""
+    activity = caller.activity if location.activity == "framework" else location.activity
+    if location.in_app or not caller.in_app:
+        return location._replace(activity=activity or location.activity)
+    callees = () if location.activity == "framework" else location.stack
+    return caller._replace(stack=(*caller.stack, *callees), activity=activity)
+
+
+def _is_asleep(scheduling: Scheduling) -> bool:
+    return scheduling.state in ("futex", "asleep", "unknown")
+
+
+def _native_ids(infos: dict[int, ThreadInfo]) -> dict[int, int]:
+    return {thread: info.native_id for thread, info in infos.items()}

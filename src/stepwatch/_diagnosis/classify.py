@@ -4,19 +4,20 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from .garbage import LONG_PAUSE_SECONDS
+from . import needs
+from .holders import Producer, contention_shares, producers
 from .internals import ANYIO_POOL, ANYIO_THREAD_CALL, WAITS_FOR_TASKS
-from .profile import Blame, Charge, Shares
+from .libraries import OVERHEAD
+from .profile import Blame, Charge, Shares, Use, Uses, scaled
 from .snapshot import (
-    BUSY_CPU_RATE,
     Pool,
     RequestSnapshot,
-    Scheduling,
     Snapshot,
     TaskSnapshot,
     ThreadSnapshot,
     Work,
 )
+from .thread_causes import code_on, thread_shares
 
 
 class LoopHold(NamedTuple):
@@ -34,26 +35,28 @@ class LoopHold(NamedTuple):
 
 
 class Classification(NamedTuple):
-    """Keyed as the snapshot's loops and requests are."""
+    """Loops and charges are keyed as in the snapshot. `process_uses` is by kind of resource."""
 
     loops: dict[int, LoopHold]
     charges: dict[Any, Charge]
+    process_uses: dict[str, float]
 
 
-class _Activity(IntEnum):
+class _State(IntEnum):
     """What one part of a request is doing. The highest speaks for the request."""
 
     AWAITING = 0
-    WAITING_FOR_THREAD = 1
-    READY = 2
-    ON_THREAD = 3
-    ON_LOOP = 4
+    WAITING_FOR_RESOURCE = 1
+    WAITING_FOR_THREAD = 2
+    READY = 3
+    ON_THREAD = 4
+    ON_LOOP = 5
 
 
 class _Part(NamedTuple):
     """A task, a thread or a queued job of one request."""
 
-    activity: _Activity
+    state: _State
     work: Work
     task: TaskSnapshot | None = None
     thread: int | None = None
@@ -61,103 +64,35 @@ class _Part(NamedTuple):
 
 
 def classify(snapshot: Snapshot) -> Classification:
-    threads = {thread: _thread_shares(snapshot, thread) for thread in snapshot.threads}
+    threads = {thread: thread_shares(snapshot, thread) for thread in snapshot.threads}
     loops = {
         thread: _loop_hold(loop.is_polling, threads[thread])
         for thread, loop in snapshot.loops.items()
     }
-    charges = {
-        key: _charge(snapshot, request, part, threads, loops)
+    uses = needs.thread_uses(snapshot, threads)
+    parts = {
+        key: part
         for key, request in snapshot.requests.items()
         if (part := max(_parts(snapshot, request), key=_rank, default=None))
     }
-    return Classification(loops, charges)
+    served = producers(snapshot, {key: _waiter(snapshot, part) for key, part in parts.items()})
+    charges = {}
+    for key, part in parts.items():
+        request = snapshot.requests[key]
+        charge = _charge(snapshot, request, part, threads, loops)
+        own_uses = needs.request_uses(snapshot, request, charge.shares, uses)
+        if key in served and not request.in_declared_wait:
+            charge = _charge_for_producer(charge, served[key], threads, uses)
+        charges[key] = _with_own_overhead(charge, snapshot, part)._replace(
+            uses=[*charge.uses, *own_uses]
+        )
+    return Classification(loops, charges, needs.process_uses(snapshot, threads))
 
 
-def threads_contend(snapshot: Snapshot) -> bool:
-    """Tell whether the app's threads compete for the GIL, or a busy one is no request's."""
-    working = 0
-    for ident, thread in snapshot.threads.items():
-        if thread.scheduling.state == "wants_gil":
-            if loop := snapshot.loops.get(ident):
-                working += not loop.is_polling
-            elif thread.work.requests or thread.pool:
-                working += 1
-            elif thread.location.in_app and thread.scheduling.cpu_rate > 4 * BUSY_CPU_RATE:
-                return True
-    return working > 1
-
-
-# Threads
-
-
-def _thread_shares(snapshot: Snapshot, ident: int) -> Shares:
-    """Return how a thread's time divides among causes."""
-    thread, interval = snapshot.threads[ident], snapshot.interval
-    scheduling = thread.scheduling
-    if scheduling.state == "unknown":  # /proc is closed to us, but the CPU clock may still work.
-        running = min(scheduling.cpu_rate, 1.0)
-        shares = [
-            (_code_on(thread, "running"), running),
-            (_code_on(thread, "unknown"), 1 - running),
-        ]
-    elif scheduling.state == "wants_gil":
-        shares = _gil_shares(snapshot, ident)
-    elif scheduling.state == "runnable" or _waits_for_native_threads(snapshot, scheduling):
-        shares = _runnable_shares(thread, 1.0)
-    else:
-        shares = [(_code_on(thread, "blocked"), 1.0)]
-        # A collection costs a sleeping thread nothing, unless it only began to sleep afterwards.
-        gc_seconds = sum(interval.gc_shares) * interval.seconds
-        if (
-            gc_seconds <= max(interval.planned_seconds, LONG_PAUSE_SECONDS)
-            or not scheduling.has_run
-        ):
-            return shares
-    if not (gc_share := sum(interval.gc_shares)):
-        return shares
-    pauses = [(Blame("gc", generation=n), share) for n, share in enumerate(interval.gc_shares)]
-    return [*_scaled(shares, 1 - gc_share), *pauses]
-
-
-def _runnable_shares(thread: ThreadSnapshot, share: float) -> Shares:
-    no_core = thread.scheduling.core_wait_share
-    running, cpu_wait = _code_on(thread, "running"), _code_on(thread, "cpu_wait")
-    return [(running, share * (1 - no_core)), (cpu_wait, share * no_core)]
-
-
-def _gil_shares(snapshot: Snapshot, ident: int) -> Shares:
-    """The sampler took the GIL from one of its waiters. Each has it in proportion to CPU use."""
-    thread = snapshot.threads[ident]
-    rivals = [
-        each
-        for other, each in snapshot.threads.items()
-        if other != ident
-        and each.scheduling.state == "wants_gil"
-        and each.scheduling.cpu_rate > BUSY_CPU_RATE
-    ]
-    if not rivals:
-        return _runnable_shares(thread, 1.0)
-    own_rate = thread.scheduling.cpu_rate
-    own_share = own_rate / (own_rate + sum(each.scheduling.cpu_rate for each in rivals))
-    holder = max(rivals, key=lambda each: each.scheduling.cpu_rate)
-    return [*_runnable_shares(thread, own_share), (_code_on(holder, "gil"), 1 - own_share)]
-
-
-def _waits_for_native_threads(snapshot: Snapshot, scheduling: Scheduling) -> bool:
-    """Tell whether a sleeping thread takes part in the work of a pool such as torch's.
-
-    It then sleeps only until the pool's other threads catch up, so it shares their fate.
-    """
-    takes_part = scheduling.state == "futex" and scheduling.cpu_rate > 0.005
-    return takes_part and snapshot.native_cpu_rate > 0.25
-
-
-def _code_on(thread: ThreadSnapshot, cause: str) -> Blame:
-    return Blame(cause, thread.work.step, thread.work.route, thread.location)
-
-
-# Loops
+def _waiter(snapshot: Snapshot, part: _Part) -> TaskSnapshot | ThreadSnapshot | None:
+    if part.thread is not None:
+        return snapshot.threads[part.thread]
+    return part.task if part.state is _State.AWAITING else None
 
 
 def _loop_hold(is_polling: bool, thread_shares: Shares) -> LoopHold:
@@ -176,36 +111,35 @@ def _loop_hold(is_polling: bool, thread_shares: Shares) -> LoopHold:
     return LoopHold(waiting, holder, held_share)
 
 
-# Requests
-
-
 def _parts(snapshot: Snapshot, request: RequestSnapshot) -> Iterator[_Part]:
     for thread in request.threads:
-        activity = _Activity.ON_LOOP if thread in snapshot.loops else _Activity.ON_THREAD
-        yield _Part(activity, snapshot.threads[thread].work, thread=thread)
+        state = _State.ON_LOOP if thread in snapshot.loops else _State.ON_THREAD
+        yield _Part(state, snapshot.threads[thread].work, thread=thread)
     for pool, work in request.queued_in:
-        yield _Part(_Activity.WAITING_FOR_THREAD, work, pool=pool)
+        yield _Part(_State.WAITING_FOR_THREAD, work, pool=pool)
     for task in request.tasks:
         is_due = task.timer_overdue is not None and task.timer_overdue >= 0
-        # While anyio's thread is still at the job, that thread outranks its task.
-        if task.wait is None or is_due or task.anyio_thread is not None:
-            yield _Part(_Activity.READY, task.work, task)
+        # While a pool's thread is still at the job, that thread outranks its task.
+        if task.wait is None or is_due or task.thread is not None:
+            yield _Part(_State.READY, task.work, task)
         elif ANYIO_THREAD_CALL in task.coroutines:
-            yield _Part(_Activity.WAITING_FOR_THREAD, task.work, task, pool=ANYIO_POOL)
+            yield _Part(_State.WAITING_FOR_THREAD, task.work, task, pool=ANYIO_POOL)
+        elif task.waiting.site:
+            yield _Part(_State.WAITING_FOR_RESOURCE, task.work, task)
         else:
-            yield _Part(_Activity.AWAITING, task.work, task)
+            yield _Part(_State.AWAITING, task.work, task)
 
 
 def _rank(part: _Part) -> tuple[Any, ...]:
     """Order a request's parts so that the one closest to the real cause is the greatest."""
     task = part.task
-    if task is None or part.activity is not _Activity.AWAITING:
-        return (part.activity,)
+    if task is None or part.state is not _State.AWAITING:
+        return (part.state,)
     waits_for_tasks = task.awaits_tasks or not WAITS_FOR_TASKS.isdisjoint(task.coroutines[:4])
     waits_for_client = "receive" in task.coroutines[:8]  # For a disconnect, beside a stream.
     is_own_wait = task.location.in_app, not waits_for_tasks, not waits_for_client
     # On a tie, the longest chain of awaits wins: the endpoint's task, and not a side task.
-    return part.activity, task.work.depth, is_own_wait, len(task.coroutines)
+    return part.state, task.work.depth, is_own_wait, len(task.coroutines)
 
 
 def _charge(
@@ -216,28 +150,33 @@ def _charge(
     loops: dict[int, LoopHold],
 ) -> Charge:
     """Return how a request has spent the time since it was last in a snapshot."""
-    interval, (activity, work, task, thread, pool) = snapshot.interval, part
+    interval, (state, work, task, thread, pool) = snapshot.interval, part
     planned = interval.planned_seconds * snapshot.groups
     seconds = min(interval.seconds * snapshot.groups, request.age + planned)
     if thread is not None:
-        shares = threads[thread]
+        shares, site = threads[thread], snapshot.threads[thread].waiting.site
         if request.in_declared_wait:
             shares = [(_renamed(blame, "blocked", "queue"), share) for blame, share in shares]
-        return Charge(work.step, seconds, shares, is_on_loop=activity is _Activity.ON_LOOP)
+        elif site:
+            shares = contention_shares(snapshot, site)
+        return Charge(work.step, seconds, shares, is_on_loop=state is _State.ON_LOOP)
     if pool is not None:
         holders = [each for each in snapshot.threads.values() if each.pool == pool]
-        shares = [(_code_on(each, "thread_pool"), 1 / len(holders)) for each in holders]
+        shares = [(code_on(each, "thread_pool"), 1 / len(holders)) for each in holders]
         return Charge(work.step, seconds, shares or [(Blame("thread_pool"), 1.0)])
 
     assert task is not None
-    cause = "queue" if request.in_declared_wait else "awaiting"
-    own = Blame(cause, work.step, work.route, task.location)
+    if task.waiting.site and not request.in_declared_wait:
+        return Charge(work.step, seconds, contention_shares(snapshot, task.waiting.site))
+    own = code_on(task, "queue" if request.in_declared_wait else "awaiting")
+    if task.waiting.is_for_apps_future and not request.in_declared_wait:
+        own = own._replace(location=own.location._replace(activity="future"))
     if_ready = [(own if b.cause == "awaiting" else b, s) for b, s in loops[task.loop].waiting]
-    if activity is _Activity.READY:
+    if state is _State.READY:
         # After a long gap between snapshots, a timer may have been due for only a part of it.
         overdue = seconds if task.timer_overdue is None else max(task.timer_overdue, 0.0)
         ready = min((overdue + planned) / seconds, 1.0)
-        return Charge(work.step, seconds, [*_scaled(if_ready, ready), (own, 1 - ready)])
+        return Charge(work.step, seconds, [*scaled(if_ready, ready), (own, 1 - ready)])
     loop = snapshot.loops[task.loop]
     may_be_ready = loop.held_seconds and task.timer_overdue is None and not request.in_declared_wait
     return Charge(
@@ -250,8 +189,38 @@ def _charge(
     )
 
 
-def _scaled(shares: Shares, factor: float) -> Shares:
-    return [(blame, share * factor) for blame, share in shares]
+def _charge_for_producer(
+    charge: Charge, producer: Producer, threads: dict[int, Shares], uses: dict[int, Uses]
+) -> Charge:
+    """Charge a request with what the code that it is waiting for does."""
+    if not producer.clients:
+        blame = code_on(producer.code, "queue")
+        blame = blame._replace(location=blame.location._replace(activity="batcher"))
+        return Charge(charge.during, charge.seconds, [(blame, 1.0)])
+    shares = threads.get(producer.thread or 0) or [(code_on(producer.code, "awaiting"), 1.0)]
+    used = [*uses.get(producer.thread or 0, ())]
+    if producer.has_a_queue:
+        used.append((Use("lock", "batcher", 1, producer.code.location), needs.own_share(shares)))
+    own_uses = [(use, slots / producer.clients) for use, slots in used]
+    route = charge.shares[0][0].route  # The producer has no route of its own.
+    shares = [(b if b.cause == "gil" else b._replace(route=route), share) for b, share in shares]
+    return Charge(charge.during, charge.seconds, shares, uses=own_uses)
+
+
+def _with_own_overhead(charge: Charge, snapshot: Snapshot, part: _Part) -> Charge:
+    """While a request is in a framework's overhead, that explains the plumbing around it."""
+    code = part.task if part.thread is None else snapshot.threads[part.thread]
+    if code is None or (activity := code.location.activity) not in OVERHEAD.values():
+        return charge
+
+    def explained(blame: Blame) -> Blame:
+        if blame.cause == "blocked":  # It is in an iterator of the app's that has no frame.
+            return blame._replace(location=blame.location._replace(activity=None))
+        if blame.location.activity == "framework":
+            return blame._replace(location=blame.location._replace(activity=activity))
+        return blame
+
+    return charge._replace(shares=[(explained(blame), share) for blame, share in charge.shares])
 
 
 def _renamed(blame: Blame, cause: str, new_cause: str) -> Blame:

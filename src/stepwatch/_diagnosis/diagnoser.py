@@ -1,6 +1,8 @@
 """The observer behind `diagnose=True` and `request_start_header=`."""
 
+import asyncio
 import time
+from contextvars import Context
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -9,14 +11,17 @@ from .._capture.carrier import Carrier
 from .._capture.request import Request
 from .._core.pipeline import Pipeline
 from .._core.records import CauseRecord
+from .._runtime import every_second
 from . import arrival
 from .garbage import collections
 from .internals import can_read_frames, socket_descriptor
 from .loops import LoopMonitor, monitors
 from .owners import profile_of, runs_async_code
-from .profile import Blame, Profile, cause_records
+from .pauses import pauses
+from .profile import Blame, Charge, Profile, Use, cause_records
 from .sampler import sampler
 from .signals import signals
+from .usage import Usage
 
 # The share of the time that asking the kernel about connections may take: while the loop is on
 # time, and while it is held, when the waits matter and the loop has no time to lose anyway.
@@ -36,6 +41,8 @@ class Diagnoser:
         self._next_query_at = 0.0
         self.sampling = self._can_read_frames = False
         self.unsampled_requests = 0
+        self._usage = Usage(pipeline.metrics)
+        self._examples: dict[str, tuple[float, Profile]] = {}
         # A step, a batch or a request can start on any thread, which then works for it.
         self.step_started = self.step_resumed = self.batch_started = sampler.thread_work.enter
         self.step_paused = sampler.thread_work.pause
@@ -49,11 +56,17 @@ class Diagnoser:
         self._can_read_frames = can_read_frames()
         if self.sampling and self._can_read_frames:
             sampler.pipelines.add(self._pipeline)
+            self._measure_usage()
+            every_second(self._measure_usage)
         else:
             self.close()
 
     def close(self) -> None:
         sampler.pipelines.discard(self._pipeline)
+
+    def _measure_usage(self) -> None:
+        if self._pipeline in sampler.pipelines:
+            self._pipeline.guard(self._usage.measure)
 
     def request_started(self, request: Request) -> None:
         now, monitor = perf_counter(), monitors.get(get_ident())
@@ -80,6 +93,12 @@ class Diagnoser:
             receive, *addresses = carrier.connection()
             descriptor = socket_descriptor(receive)
             profile.server_queue = seconds = arrival.server_wait(descriptor, *addresses)
+            if descriptor is not None and not self._usage.lacks_nodelay:
+                self._usage.lacks_nodelay = arrival.lacks_nodelay(descriptor)
+            if monitor and self.sampling and profile.can_be_sampled:
+                # The loop runs this callback before it next runs the request, if it ever does.
+                asyncio.get_running_loop().call_soon(profile.note_suspension, context=Context())
+                profile.cpu_at_start = time.thread_time()
             held = monitor.held_seconds(now - seconds) if monitor and seconds else 0.0
             if seconds:
                 profile.waits += _server_queue_causes(now, seconds, held)
@@ -99,25 +118,63 @@ class Diagnoser:
             record.proxy_queue, record.server_queue = profile.proxy_queue, profile.server_queue
         if not self.sampling:
             return
-        duration = record.duration
-        is_short = duration < 3 * sampler.interval
+        self._usage.requests += 1
+        duration, paused, now = record.duration, 0.0, perf_counter()
+        if now > pauses.check_after or pauses.last_ended_at > now - duration:
+            pauses.check(now)
+            paused = min(pauses.seconds_since(now - duration), duration)
         if collections.last_long_pause[1] > sampler.sampled_until:
-            profile = _with_unsampled_pause(profile, duration)
-        if profile is None and is_short:
+            profile = _with_unsampled_collection(profile, duration)
+        if profile is None and duration < 3 * sampler.interval and not paused:
             record.causes = ()
             return
         profile = profile or Profile()
-        causes, sampled = profile.finish(duration)
-        if causes and profile.can_be_sampled:
-            # Most short requests are never sampled, so one that is stands for the others.
-            record.sample_weight = sampled / duration if is_short and duration else 1.0
-            record.loop_held = min(profile.loop_held / sampled, 1.0) * duration
-        elif not (is_short and profile.can_be_sampled):
-            causes, record.sample_weight = [CauseRecord(cause="unknown", seconds=duration)], 1.0
+        causes = self._estimate(profile, record, duration - paused, is_exceptional=paused > 0)
+        if paused:
+            causes += [CauseRecord(cause="cpu_wait", seconds=paused, activity="paused")]
         record.causes = (*profile.waits, *causes)
 
+    def _estimate(
+        self, profile: Profile, record: Any, seconds: float, *, is_exceptional: bool
+    ) -> list[CauseRecord]:
+        """Return causes that add up to `seconds`, and give the record its weight and its needs."""
+        is_short = seconds < 3 * sampler.interval and not is_exceptional
+        never_suspended = profile.cpu_at_start is not None
+        if never_suspended:
+            profile = self._profile_on_the_loop(profile, record.route, seconds)
+        causes, sampled = profile.finish(seconds)
+        if not profile.can_be_sampled or not (causes or is_short):
+            record.sample_weight = 1.0
+            return [CauseRecord(cause="unknown", seconds=seconds)]
+        if sampled:
+            # Most short requests are never sampled, so one that is stands for the others.
+            stands_for_others = is_short and seconds and not never_suspended
+            record.sample_weight = sampled / seconds if stands_for_others else 1.0
+            record.loop_held = min(profile.loop_held / sampled, 1.0) * seconds
+            record.needs, record.server = profile.needs(seconds / sampled), self._usage.latest
+        return causes
 
-def _with_unsampled_pause(profile: Profile | None, duration: float) -> Profile | None:
+    def _profile_on_the_loop(self, profile: Profile, route: str, seconds: float) -> Profile:
+        """Describe a request that is known to have run its own code on the loop, start to end.
+
+        Only which code that was is an estimate. If no snapshot saw it, the route's latest such
+        request of a similar length stands in.
+        """
+        if profile.loop_held:
+            self._examples[route] = seconds, profile
+            return profile
+        example_seconds, example = self._examples.get(route, (0.0, profile))
+        if example_seconds / 3 < seconds < example_seconds * 3:
+            return example
+        cpu_seconds = time.thread_time() - (profile.cpu_at_start or 0.0)
+        running = min(cpu_seconds / seconds, 1.0) if seconds else 1.0
+        shares = [(Blame("running", route=route), running), (Blame("unknown"), 1 - running)]
+        uses = [(Use("event_loop"), 1.0), (Use("cpu"), running)]
+        profile.charge(Charge(None, seconds, shares, is_on_loop=True, uses=uses), 0.0)
+        return profile
+
+
+def _with_unsampled_collection(profile: Profile | None, duration: float) -> Profile | None:
     """Add a long collection that has just ended. Its victims finish before the sampler can run."""
     started_at, ended_at, generation = collections.last_long_pause
     seconds = ended_at - max(started_at, sampler.sampled_until, perf_counter() - duration)
@@ -136,7 +193,11 @@ def _server_queue_causes(now: float, seconds: float, held: float) -> list[CauseR
         (Blame("server_queue", root="event_loop"), held),
         (Blame("server_queue"), max(seconds - held, 0.0)),
     ]
-    return cause_records([((None, blame), weight) for blame, weight in entries], seconds)
+    pauses.check(now)
+    paused = min(pauses.seconds_since(now - seconds), seconds)
+    pause = CauseRecord(cause="server_queue", seconds=paused, root="cpu_wait", activity="paused")
+    rest = cause_records([((None, blame), weight) for blame, weight in entries], seconds - paused)
+    return [each for each in (*rest, pause) if each.seconds]
 
 
 def _as_root(blame: Blame) -> Blame:

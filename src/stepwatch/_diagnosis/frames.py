@@ -7,13 +7,13 @@ from collections import Counter
 from types import CodeType
 from typing import Literal, NamedTuple
 
-from .._core.records import Frame
+from .._core.records import Activity, Frame
 from .internals import LOOP_DISPATCHERS, Stack
+from .libraries import OVERHEAD, PLUMBING, WORK
 
 MAX_STACK_FRAMES = 16
 _MAX_CACHED_CODE, _MAX_CACHED_STACKS = 10_000, 1000
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_FRAMEWORKS = {"starlette", "fastapi", "litestar", "quart", "django"}
 
 
 class Location(NamedTuple):
@@ -22,42 +22,58 @@ class Location(NamedTuple):
     frame: Frame | None = None
     stack: tuple[Frame, ...] = ()
     in_app: bool = False
+    activity: Activity | None = None
 
 
-class _Code(NamedTuple):
+class Function(NamedTuple):
+    """What is known of one code object.
+
+    Attributes:
+        name: A comprehension or a lambda is named after the function that it is in.
+        key: Its top-level package and its qualified name, as the tables of libraries have them.
+        is_entry: What called it is the server's, the event loop's or middleware's code.
+    """
+
     kind: Literal["app", "library", "standard", "ours"]
-    function: str
+    name: str
     file: str
-    is_entry: bool  # What called this is the server's, the event loop's or middleware's code.
+    key: tuple[str, str]
+    is_entry: bool
 
 
 class Locator:
     def __init__(self) -> None:
-        self._known: dict[int, tuple[_Code, CodeType]] = {}
+        self._known: dict[int, tuple[Function, CodeType]] = {}
         self._in_app: dict[object, Location] = {}
         self._installed_apps: set[str] = set()
-        self._innermost_counts: Counter[_Code] = Counter()
+        self._innermost_counts: Counter[Function] = Counter()
         self._standard_folder = sysconfig.get_path("stdlib") + os.sep
 
     def add_endpoint(self, endpoint: object) -> None:
         """Take an endpoint's package for the app's own code, even if pip has installed it."""
         package = str(getattr(endpoint, "__module__", None)).partition(".")[0]
-        if package not in _FRAMEWORKS:
+        if package not in PLUMBING:
             self._installed_apps.add(package)
+
+    def is_apps(self, function: Function) -> bool:
+        return function.kind == "app" or function.key[0] in self._installed_apps
+
+    def function(self, code: CodeType) -> Function:
+        return (self._known.get(id(code)) or self._describe(code))[0]
 
     def locate(self, stack: Stack, *, stop_at: CodeType | None = None) -> Location:
         """Find the innermost frame of the app's own code.
 
         `stop_at` is the code that runs the event loop, if the loop has no frames of its own.
         """
-        found: list[tuple[_Code, int]] = []
+        found: list[tuple[Function, int]] = []
         for code, line in stack:
             if code is stop_at:
                 break
-            described = (self._known.get(id(code)) or self._describe(code))[0]
-            if described.kind != "ours":
-                found.append((described, line or code.co_firstlineno))
-                if described.is_entry:
+            function = self.function(code)
+            if function.kind != "ours":
+                found.append((function, line or code.co_firstlineno))
+                if function.is_entry:
                     break
         if (location := self._in_app.get(key := tuple(found))) is None:
             location = self._choose(found)
@@ -67,54 +83,73 @@ class Locator:
                 self._in_app[key] = location
         return location
 
-    def _choose(self, found: list[tuple[_Code, int]]) -> Location:
-        apps = [at for at, (each, _) in enumerate(found) if each.kind == "app"] or [
-            at
-            for at, (each, _) in enumerate(found)
-            if each.file.partition(os.sep)[0].removesuffix(".py") in self._installed_apps
-        ]
+    def _choose(self, found: list[tuple[Function, int]]) -> Location:
         if not found:
-            return Location()
-        chosen = apps[0] if apps else self._main_library_function(found)
+            return Location(activity="framework")
+        functions = [function for function, _ in found]
+        apps = [at for at, each in enumerate(functions) if each.kind == "app"] or [
+            at for at, each in enumerate(functions) if self.is_apps(each)
+        ]
+        chosen = apps[0] if apps else self._main_library_function(functions)
         shown = found[: apps[-1] + 1 if apps else chosen + 3][-MAX_STACK_FRAMES:]
-        stack = tuple(Frame(each.function, each.file, line) for each, line in reversed(shown))
-        code_found, line = found[chosen]
-        return Location(Frame(code_found.function, code_found.file, line), stack, bool(apps))
+        stack = tuple(Frame(each.name, each.file, line) for each, line in reversed(shown))
+        function, line = found[chosen]
+        activity = _activity(functions[: apps[0]] if apps else functions, in_app=bool(apps))
+        return Location(Frame(function.name, function.file, line), stack, bool(apps), activity)
 
-    def _main_library_function(self, found: list[tuple[_Code, int]]) -> int:
+    def _main_library_function(self, functions: list[Function]) -> int:
         """Return the place of the library's function that covers most of the time.
 
         Among the innermost few, it is the one that samples most often find innermost. So time in
         small helpers goes to the function that calls them, such as FastAPI's `jsonable_encoder`.
         """
-        places = [at for at, (each, _) in enumerate(found) if each.kind == "library"][:4]
+        places = [at for at, each in enumerate(functions) if each.kind == "library"][:4]
         if not places:
             return 0
         counts = self._innermost_counts
-        counts[found[places[0]][0]] += 1
-        if counts[found[places[0]][0]] > 1000:  # Halving all of them lets old traffic fade.
+        counts[functions[places[0]]] += 1
+        if counts[functions[places[0]]] > 1000:  # Halving all of them lets old traffic fade.
             self._innermost_counts = Counter({each: n // 2 for each, n in counts.items() if n > 1})
-        return max(places, key=lambda at: counts[found[at][0]])
+        return max(places, key=lambda at: counts[functions[at]])
 
-    def _describe(self, code: CodeType) -> tuple[_Code, CodeType]:
+    def _describe(self, code: CodeType) -> tuple[Function, CodeType]:
         path = code.co_filename
         kind: Literal["app", "library", "standard", "ours"] = "app"
         if path.startswith(_OUR_FOLDER):
             kind = "ours"
         elif "site-packages" in path or "dist-packages" in path:
             kind = "library"
-        elif path.startswith((self._standard_folder, "<frozen", "<string>")):
+        elif path.startswith((self._standard_folder, "<")):  # Generated code has a name in <>.
             kind = "standard"
-        # A comprehension or a lambda is named after the function that it is in.
         names = [name for name in code.co_qualname.split(".") if not name.startswith("<")]
         is_asgi_app = {"scope", "receive", "send"} <= {*code.co_varnames[: code.co_argcount]}
-        is_entry = is_asgi_app or code.co_qualname in LOOP_DISPATCHERS
-        described = _Code(kind, (names or [code.co_name])[-1][:200], _relative(path), is_entry)
+        file = _relative(path)
+        function = Function(
+            kind,
+            name=(names or [code.co_name])[-1][:200],
+            file=file[-200:],
+            key=(file.partition(os.sep)[0].removesuffix(".py"), code.co_qualname),
+            is_entry=is_asgi_app or code.co_qualname in LOOP_DISPATCHERS,
+        )
         if len(self._known) >= _MAX_CACHED_CODE:
             self._known.clear()
         # Keyed by id, because hashing code is slow. The code is kept so that its id is not reused.
-        self._known[id(code)] = entry = described, code
+        self._known[id(code)] = entry = function, code
         return entry
+
+
+def is_plumbing(function: Function) -> bool:
+    return function.kind in ("standard", "ours") or function.key[0] in PLUMBING
+
+
+def _activity(functions: list[Function], *, in_app: bool) -> Activity | None:
+    """Name what these functions do. They are innermost first, and none of them is the app's."""
+    is_only_plumbing = all(map(is_plumbing, functions))
+    for table in (WORK, OVERHEAD) if is_only_plumbing else (WORK,):
+        for package, name in (function.key for function in functions):
+            if found := table.get((package, name)) or table.get((package, name.partition(".")[0])):
+                return found
+    return "framework" if is_only_plumbing and not in_app else None
 
 
 def _relative(path: str) -> str:
@@ -122,4 +157,4 @@ def _relative(path: str) -> str:
     roots = [os.path.abspath(root) + os.sep for root in sys.path if isinstance(root, str)]
     path = path if path.startswith("<") else os.path.abspath(path)
     root = max((root for root in roots if path.startswith(root)), key=len, default=None)
-    return (path[len(root) :] if root else os.path.basename(path))[-200:]
+    return path[len(root) :] if root else os.path.basename(path)

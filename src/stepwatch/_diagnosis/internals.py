@@ -12,15 +12,19 @@ import opcode
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures import thread as executors
+from contextlib import contextmanager
 from contextvars import Context
 from functools import cache, partial
-from itertools import compress, repeat, takewhile
-from operator import attrgetter, call, eq, is_, itemgetter, methodcaller
-from types import BuiltinFunctionType, CodeType, CoroutineType, FunctionType
+from itertools import chain, compress, islice, repeat, takewhile
+from operator import attrgetter, call, eq, gt, is_, itemgetter, methodcaller, not_
+from types import BuiltinFunctionType, CodeType, CoroutineType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+import anyio
 
 from .._capture.context import current
 from .._capture.runs import StepOwner, StepRun
@@ -47,6 +51,9 @@ Stack = list[tuple[CodeType, int | None]]
 
 TaskReference = weakref.ref["asyncio.Task[Any]"]
 """Each has been hashed while its task was alive, so it stays usable as a key afterwards."""
+
+Subject = int | TaskReference
+"""A thread's ident, or a task."""
 
 ANYIO_POOL = "anyio"
 LOOP_DISPATCHERS = ("Handle._run", "BaseEventLoop._run_once")
@@ -108,8 +115,10 @@ class ThreadInfo(NamedTuple):
     """One Python thread. `pool` is `ANYIO_POOL`, or the id of an executor's queue, or None."""
 
     native_id: int
+    is_ours: bool
     pool: str | int | None
     has_job: bool
+    pool_slots: int | None = None  # Of an executor. anyio's threads serve any limiter.
 
 
 def threads() -> dict[int, ThreadInfo]:
@@ -118,27 +127,34 @@ def threads() -> dict[int, ThreadInfo]:
     active: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
     held = read.hold(_values([active]))
     idents, native_ids = read.copy(active), read.copy(column(held, "_native_id"))
+    names = read.copy(column(held, "_name"))
 
     anyio_workers = read.hold(of_type(held, _anyio_worker_class()))
     anyio_idents = read.copy(column(anyio_workers, "_ident"))
     anyio_jobs = read.copy(column(column(anyio_workers, "queue"), "unfinished_tasks"))
 
     queues = [_executor_queues()]
-    executor_idents = read.copy(column(map(call, flatten(queues)), "_ident"))
+    executor_threads = read.hold(map(call, flatten(queues)))
+    executor_idents = read.copy(column(executor_threads, "_ident"))
+    # A thread's first argument is a weak reference to its executor, until the thread ends.
+    arguments = map(getattr, executor_threads, repeat("_args"), repeat((type(None),)))
+    executor_sizes = read.copy(column(map(call, map(itemgetter(0), arguments)), "_max_workers"))
     executor_pools = read.copy(map(id, _values(queues)))
     tops = read.hold(result_of(_current_frames))
     top_idents, top_codes = read.copy(flatten(tops)), read.copy(column(_values(tops), "f_code"))
     read.run()
 
-    pools: dict[int, tuple[Any, bool]] = {}
+    pools: dict[int, tuple[Any, ...]] = {}
     for ident, jobs in zip(anyio_idents, anyio_jobs, strict=True):
         pools[ident] = ANYIO_POOL, bool(jobs)
     idle_code, codes = executors._worker.__code__, dict(zip(top_idents, top_codes, strict=True))
-    for ident, pool in zip(executor_idents, executor_pools, strict=True):
-        pools[ident] = pool, codes.get(ident, idle_code) is not idle_code
+    for ident, pool, size in zip(executor_idents, executor_pools, executor_sizes, strict=True):
+        pools[ident] = pool, codes.get(ident, idle_code) is not idle_code, size
     return {
-        ident: ThreadInfo(native_id, *pools.get(ident, (None, False)))
-        for ident, native_id in zip(idents, native_ids, strict=True)
+        ident: ThreadInfo(
+            native_id, str(name).startswith("stepwatch-"), *pools.get(ident, (None, False))
+        )
+        for ident, native_id, name in zip(idents, native_ids, names, strict=True)
         if native_id
     }
 
@@ -159,6 +175,12 @@ def stack(thread: int) -> Stack:
     read.run()
     is_starting = found and found[0][0].co_code[offsets[0] : offsets[0] + 2] == _FUNCTION_START
     return found[1:] if is_starting else found
+
+
+def is_between_jobs(stack: Stack) -> bool:
+    """Tell whether this is the stack of a pool's thread that waits for its next job."""
+    names = [code.co_qualname for code, _ in stack[:3]]
+    return names[:1] == ["_worker"] or names == ["Condition.wait", "Queue.get", "WorkerThread.run"]
 
 
 def _hold_frames(read: AtomicRead, thread: int) -> Held:
@@ -189,17 +211,18 @@ def default_executor_load(loop: asyncio.AbstractEventLoop) -> tuple[int, int] | 
     return busy, queue.qsize()
 
 
-def running_job(thread: int) -> list[Innermost]:
-    """Return who gave an executor's thread its job, and then everyone who awaits the result."""
+def running_job(thread: int) -> tuple[int | None, list[Innermost]]:
+    """Describe the job on an executor's thread.
+
+    Returns the id of its asyncio future, then who submitted it and everyone who awaits it.
+    """
     read = AtomicRead()
-    frames = where(_hold_frames(read, thread), "f_code", executors._WorkItem.run.__code__)
-    variables = read.hold(column(frames, "f_locals"))
-    callbacks = _future_callbacks(read, map(methodcaller("get", "self"), variables))
-    found = read.copy(_innermost_in(map(itemgetter(1), flatten(callbacks))))
-    # Before Python 3.13 `f_locals` is a copy, which the frame keeps with all that is in it.
-    read.copy(map(dict.clear, of_type(variables, dict)))
+    with _variables_in(read, _hold_frames(read, thread), executors._WorkItem.run.__code__) as held:
+        futures = _hold_futures(read, map(methodcaller("get", "self"), held))
+    ids = read.copy(map(id, futures))
+    found = read.copy(_innermost_in(map(itemgetter(1), flatten(attribute(futures, "_callbacks")))))
     read.run()
-    return found
+    return next(iter(ids), None), found
 
 
 def awaiting_queued_jobs(pool: int) -> list[Innermost]:
@@ -210,22 +233,22 @@ def awaiting_queued_jobs(pool: int) -> list[Innermost]:
     contents = read.hold(referents(last(read.hold(compress(queues, is_wanted)))))
     if sys.version_info < (3, 13):  # The queue keeps its items in a list.
         contents = read.hold(flatten(of_type(contents, list)))
-    callbacks = _future_callbacks(read, of_type(contents, executors._WorkItem))
+    callbacks = attribute(_hold_futures(read, of_type(contents, executors._WorkItem)), "_callbacks")
     after_the_first = map(itemgetter(slice(1, None)), callbacks)
     found = read.copy(_innermost_in(map(itemgetter(1), flatten(after_the_first))))
     read.run()
     return found
 
 
-def _future_callbacks(read: AtomicRead, jobs: Iterable[Any]) -> Iterator[list[Any]]:
-    """Give the callbacks, each with its context, of the asyncio futures that stand for some jobs.
+def _hold_futures(read: AtomicRead, jobs: Iterable[Any]) -> Held:
+    """Hold the asyncio futures that stand for some jobs. `wrap_future` links them by closures.
 
-    `asyncio.wrap_future` links the two futures by closures. Its own callback is the first, and has
-    the context of whoever submitted the job. Later ones are of those who wait for it.
+    Each of a future's callbacks comes with a context. The first is `wrap_future`'s own, with the
+    context of whoever submitted the job. Later ones are of those who wait for it.
     """
     closures = read.hold(flatten(attribute(jobs, "future", "_done_callbacks")))
     cells = flatten(attribute(of_type(closures, FunctionType), "__closure__"))
-    return attribute(of_type(read.hold(referents(cells)), _FUTURE_TYPES), "_callbacks")
+    return read.hold(of_type(read.hold(referents(cells)), _FUTURE_TYPES))
 
 
 # Tasks
@@ -267,18 +290,21 @@ class Wait(NamedTuple):
 
     Attributes:
         loop_id: The `id` of the task's loop.
-        future: None if the task is running, or is about to.
+        future: None if the task is running, or is ready to.
         is_for_tasks: Whether the future is another task, or that of `asyncio.gather`.
         timer_due_at: For `asyncio.sleep`, when it ends by the loop's clock.
         anyio_thread: The ident of the thread of anyio's that has its job.
+        anyio_slots: The size of the limiter that it gave anyio, if it gave one.
     """
 
     loop_id: int | None
     stack: Stack
     future: "weakref.ref[asyncio.Future[Any]] | None"
+    future_id: int | None
     is_for_tasks: bool
     timer_due_at: float | None
     anyio_thread: int | None
+    anyio_slots: int | None
 
 
 # What `async for`, `anext` and `__await__` return leads to its coroutine only as a referent.
@@ -290,6 +316,7 @@ _NEXT_IN_CHAIN = {
     **dict.fromkeys(_WRAPPERS.split(), gc.get_referents),
     "list": itemgetter(0),
 }
+_GREENLET_SPAWN = "greenlet_spawn"
 _FRAME_NAMES = {"coroutine": "cr_frame", "async_generator": "ag_frame", "generator": "gi_frame"}
 
 
@@ -298,39 +325,67 @@ def wait_of(task: TaskReference) -> Wait:
     held = read.hold(result_of(task))
     loop_ids = read.copy(map(id, attribute(held, "_loop")))
     futures = read.hold(of_type(read.hold(attribute(held, "_fut_waiter")), _FUTURE_TYPES))
-    references = read.copy(map(weakref.ref, futures))
+    futures = read.hold(compress(futures, map(eq, column(futures, "_state"), repeat("PENDING"))))
+    references, ids = read.copy(map(weakref.ref, futures)), read.copy(map(id, futures))
     for_tasks = read.copy(are_of_type(futures, (asyncio.Task, _tasks_module._GatheringFuture)))
 
-    # If the outermost coroutine is suspended, so is everything that it awaits.
-    outermost = read.hold(of_type(read.hold(attribute(held, "_coro")), CoroutineType))
-    chain = read.follow(where(outermost, "cr_suspended", True), _awaited_by, _MAX_FRAMES)
-    coroutines = read.hold(compress(chain, map(_FRAME_NAMES.__contains__, _type_names(chain))))
-    frames = map(getattr, coroutines, map(_FRAME_NAMES.get, _type_names(coroutines)))  # type: ignore[arg-type]
-    found: Stack = read.copy(map(_CODE_AND_LINE, not_none(frames)))
+    coroutines = _hold_coroutines(read, held)
+    found: Stack = read.copy(map(_CODE_AND_LINE, _frames_of(coroutines)))
+    in_greenlet: Stack = read.copy(map(_CODE_AND_LINE, _hold_greenlet_frames(read, coroutines)))
 
     # A future that is written in Python is itself a generator, inside the innermost coroutine.
-    variables = read.hold(referents(last(read.hold(of_type(coroutines, CoroutineType)))))
-    timers = read.copy(attribute(of_type(variables, asyncio.TimerHandle), "_when"))
-    uvloop_timers = of_type(variables, _loaded_class("uvloop.loop", "TimerHandle"))
+    innermost = read.hold(referents(last(read.hold(of_type(coroutines, CoroutineType)))))
+    timers = read.copy(attribute(of_type(innermost, asyncio.TimerHandle), "_when"))
+    uvloop_timers = of_type(innermost, _loaded_class("uvloop.loop", "TimerHandle"))
     uvloop_due = read.copy(map(methodcaller("when"), uvloop_timers))
-    workers = read.copy(attribute(of_type(variables, _anyio_worker_class()), "_ident"))
+    workers = read.copy(attribute(of_type(innermost, _anyio_worker_class()), "_ident"))
+    limits = read.copy(attribute(of_type(innermost, anyio.CapacityLimiter), "_total_tokens"))
     read.run()
 
     found.reverse()
-    # For a very short sleep uvloop sets no timer, and queues the call at once.
+    if in_greenlet:
+        at = [code.co_name for code, _ in found].index(_GREENLET_SPAWN)
+        found[at:at] = in_greenlet
     is_sleeping = any(code is asyncio.sleep.__code__ for code, _ in found[:2])
     return Wait(
-        loop_id=loop_ids[0] if loop_ids else None,
+        loop_id=next(iter(loop_ids), None),
         stack=found,
-        future=references[0] if references else None,
+        future=next(iter(references), None),
+        future_id=next(iter(ids), None),
         is_for_tasks=any(for_tasks),
+        # For a very short sleep uvloop sets no timer, and queues the call at once.
         timer_due_at=[*timers, *uvloop_due, 0.0][0] if is_sleeping else None,
-        anyio_thread=workers[0] if workers else None,
+        anyio_thread=next(iter(workers), None),
+        anyio_slots=next((each for each in limits if type(each) is int), None),
     )
 
 
-def _awaited_by(chain: Held) -> Iterator[Any]:
-    return map(call, takewhile(bool, map(_NEXT_IN_CHAIN.get, _type_names(chain))), chain)  # type: ignore[arg-type]
+def _hold_coroutines(read: AtomicRead, task: Iterable[Any]) -> Held:
+    """Hold a task's chain of awaits, outermost first. It is empty if the task is running."""
+    # If the outermost coroutine is suspended, so is everything that it awaits.
+    outermost = read.hold(of_type(read.hold(attribute(task, "_coro")), CoroutineType))
+    awaits = read.follow(where(outermost, "cr_suspended", True), _awaited_by, _MAX_FRAMES)
+    return read.hold(compress(awaits, map(_FRAME_NAMES.__contains__, _type_names(awaits))))
+
+
+def _frames_of(coroutines: Held) -> Iterator[Any]:
+    return not_none(
+        map(getattr, coroutines, map(_FRAME_NAMES.__getitem__, _type_names(coroutines)))
+    )
+
+
+def _hold_greenlet_frames(read: AtomicRead, coroutines: Held) -> Held:
+    """SQLAlchemy runs its plain code in a greenlet, whose frames no chain of awaits shows."""
+    if "sqlalchemy" not in sys.modules:
+        return []
+    spawns = compress(coroutines, map(eq, column(coroutines, "__name__"), repeat(_GREENLET_SPAWN)))
+    greenlets = of_type(read.hold(referents(spawns)), _loaded_class("greenlet", "greenlet"))
+    top = islice(attribute(greenlets, "gr_frame"), 1)
+    return read.follow(top, partial(column, name="f_back"), _MAX_FRAMES)
+
+
+def _awaited_by(awaits: Held) -> Iterator[Any]:
+    return map(call, takewhile(bool, map(_NEXT_IN_CHAIN.get, _type_names(awaits))), awaits)  # type: ignore[arg-type]
 
 
 def _type_names(objects: Held) -> Iterator[str]:
@@ -346,3 +401,67 @@ def are_still_waiting(tasks: list[TaskReference], waits: list[Wait]) -> list[boo
     states = read.copy(column(futures, "_state"))
     read.run()
     return [is_same and state == "PENDING" for is_same, state in zip(are_same, states, strict=True)]
+
+
+# Variables. They are compared and measured, and never recorded.
+
+
+def variables(subject: Subject, code: CodeType, paths: tuple[str, ...]) -> list[int | None]:
+    """Read the frame of a library's function, on a thread's or a task's stack.
+
+    Returns the id of its `self`, and then the whole number at each path, such as `self._limit`.
+    """
+    read = AtomicRead()
+    if isinstance(subject, int):
+        frames = _hold_frames(read, subject)
+    else:
+        coroutines = _hold_coroutines(read, result_of(subject))
+        frames = read.hold(chain(_frames_of(coroutines), _hold_greenlet_frames(read, coroutines)))
+    with _variables_in(read, frames, code) as held:
+        found = [read.copy(map(id, not_none(map(methodcaller("get", "self"), held))))]
+        for name, *attributes in (path.split(".") for path in paths):
+            values = read.hold(attribute(map(methodcaller("get", name), held), *attributes))
+            found.append(read.copy(of_type(values, int)))
+    read.run()
+    return [next(iter(each), None) for each in found]
+
+
+@contextmanager
+def _variables_in(read: AtomicRead, frames: Held, code: CodeType) -> Iterator[Held]:
+    """Hold the `f_locals` of those frames that run this code, for the steps in the block."""
+    frames = read.hold(where(frames, "f_code", code))
+    yield read.hold(column(frames, "f_locals"))
+    # Before Python 3.13 they are a copy, which the frame would keep with all that is in it. But a
+    # debugger or a profiler writes that copy back to the frame, so for them it must stay whole.
+    if sys.version_info < (3, 13) and not (threading.gettrace() or threading.getprofile()):
+        read.copy(map(dict.clear, column(where(frames, "f_trace", None), "f_locals")))
+
+
+_CONTAINERS = list, tuple, dict, set, deque
+_CONTAINER_IDS = frozenset(map(id, _CONTAINERS))
+_NOT_FOLLOWED = *_CONTAINERS, type, ModuleType, FunctionType, CodeType, FrameType, *_FUTURE_TYPES
+_MAX_REFERENTS, _REFERENT_DEPTH = 1024, 3
+
+
+def ids_within_reach(subject: Subject) -> frozenset[int]:
+    """Return the ids of what a task's variables, or a thread's arguments, lead to in few steps."""
+    read = AtomicRead()
+    if isinstance(subject, int):
+        thread = read.hold(not_none(map(threading._active.get, [subject])))  # type: ignore[attr-defined]
+        targets = read.hold(attribute(thread, "_target"))
+        closures = attribute(of_type(targets, FunctionType), "__closure__")
+        given = chain(attribute(thread, "_args"), attribute(thread, "_kwargs"), closures)
+        level = read.hold(chain(thread, targets, referents(given)))
+    else:
+        level = read.hold(referents(_hold_coroutines(read, result_of(subject))))
+    found = [read.copy(map(id, level))]
+    for _ in range(_REFERENT_DEPTH):
+        containers = read.hold(
+            compress(level, map(_CONTAINER_IDS.__contains__, map(id, map(type, level))))
+        )
+        small = compress(containers, map(gt, repeat(_MAX_REFERENTS), map(len, containers)))
+        others = compress(level, map(not_, are_of_type(level, _NOT_FOLLOWED)))
+        level = read.hold(islice(referents(chain(small, others)), _MAX_REFERENTS))
+        found.append(read.copy(map(id, level)))
+    read.run()
+    return frozenset(flatten(found))

@@ -1,11 +1,12 @@
 """Asks the kernel whether a thread is on a core, waits for one or for the GIL, or sleeps."""
 
 import os
+import platform
 import threading
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from .internals import interpreter_memory
 from .libc import AVAILABLE, ProcFile, libc
@@ -48,14 +49,7 @@ class _KernelThread:
             self._has_run, self._cpu_seconds = seconds != self._cpu_seconds, seconds
 
     def state(self) -> KernelState:
-        words = self._system_call.words()
-        if not words:
-            return "unknown"
-        if words[0] in (b"running", b"-1"):
-            return "runnable"
-        if int(words[1], 16) in interpreter_memory():
-            return "wants_gil"
-        return "futex" if words[0] in _FUTEX_CALLS else "asleep"
+        return state_in(self._system_call.words(), is_glibc=_is_glibc())
 
     def scheduling(self, state: KernelState) -> Scheduling:
         is_active = state in ("runnable", "wants_gil") or (state == "futex" and self._has_run)
@@ -80,7 +74,8 @@ class Kernel:
     """Reads the process's threads once for each snapshot, without releasing the GIL.
 
     Attributes:
-        native_cpu_rate: The CPU seconds a second of the threads that are not Python's.
+        process_cpu_rate: The CPU seconds a second of all threads.
+        native_cpu_rate: Those of the threads that are not Python's.
     """
 
     def __init__(self, native_ids: Mapping[int, int]) -> None:
@@ -88,7 +83,7 @@ class Kernel:
         self.native_cpu_rate = 0.0
         self._threads: dict[int, _KernelThread] = {}  # By native id: idents are reused at once.
         self._process_seconds = time.process_time()
-        self._process_rate = 0.0
+        self.process_cpu_rate = 0.0
         self.read(native_ids, (), float("inf"))
 
     def read(
@@ -107,10 +102,12 @@ class Kernel:
         for thread in self._threads.values():
             thread.read_cpu(elapsed)
         seconds = time.process_time()
-        self._process_rate = _smoothed(self._process_rate, seconds - self._process_seconds, elapsed)
+        self.process_cpu_rate = _smoothed(
+            self.process_cpu_rate, seconds - self._process_seconds, elapsed
+        )
         self._process_seconds = seconds
         python_rate = sum(thread.cpu_rate for thread in self._threads.values())
-        self.native_cpu_rate = max(self._process_rate - python_rate, 0.0)
+        self.native_cpu_rate = max(self.process_cpu_rate - python_rate, 0.0)
 
         threads = {
             ident: self._threads[native_id]
@@ -124,6 +121,27 @@ class Kernel:
             libc().usleep(30)
             states |= {i: threads[i].state() for i in states if states[i] == "runnable"}
         return unknown | {ident: threads[ident].scheduling(states[ident]) for ident in threads}
+
+
+def state_in(system_call: list[bytes], *, is_glibc: bool) -> KernelState:
+    """Interpret a thread's `syscall` file in /proc: a number, and then the arguments in hex."""
+    if not system_call:
+        return "unknown"
+    if system_call[0] in (b"running", b"-1"):
+        return "runnable"
+    if system_call[0] not in _FUTEX_CALLS:
+        return "asleep"
+    address, timeout = int(system_call[1], 16), int(system_call[4], 16)
+    if address in interpreter_memory():
+        return "wants_gil"
+    # musl waits for a condition variable at an address on the waiter's own stack. So only the
+    # timeout, which a wait for the GIL always has, says anything there.
+    return "futex" if is_glibc or not timeout else "unknown"
+
+
+@cache
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
 
 
 def _smoothed(rate: float, seconds: float, elapsed: float) -> float:

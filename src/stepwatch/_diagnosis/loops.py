@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from types import CodeType
 import anyio.to_thread
 
 from .._runtime import in_forked_child
+from .libc import AVAILABLE
 
 TICK_SECONDS, IDLE_TICK_SECONDS = 0.01, 0.25
 IDLE_AFTER_SECONDS = 2.0
@@ -27,6 +29,7 @@ class LoopMonitor:
 
     Attributes:
         thread: The ident of the loop's thread.
+        cpu_clock: The id of that thread's CPU clock, on Linux.
         ticks: How many times the timer has run.
         due_at: When it should run next.
         on_time_until: Until then the loop is known not to be held. Zero while it is idle, and
@@ -42,6 +45,7 @@ class LoopMonitor:
     ) -> None:
         self.loop = weakref.ref(loop)
         self.thread = threading.get_ident()
+        self.cpu_clock = time.pthread_getcpuclockid(self.thread) if AVAILABLE else None
         self.ticks = 0
         self.polled_at = self._last_request_at = now = perf_counter()
         self.last_hold_ended_at = 0.0

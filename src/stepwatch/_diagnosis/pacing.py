@@ -8,7 +8,8 @@ from time import perf_counter
 from .._runtime.ballast import Ballast
 from .garbage import collections
 from .libc import AVAILABLE
-from .snapshot import Interval
+from .pauses import pauses
+from .snapshot import SampleInterval
 
 if AVAILABLE:
     import resource
@@ -44,11 +45,11 @@ class Pacer:
         self._ballast = ballast
         self._random = random.Random()  # Not the shared one, which the app may have seeded.
         self._woke_at = perf_counter()
-        self._gc_seconds = collections.seconds(self._woke_at)
+        self._gc_totals = collections.seconds(self._woke_at)
         self._cpu_seconds = time.thread_time()
         self._missed_code_at = self._contention_at = float("-inf")
 
-    def sleep(self) -> Interval:
+    def sleep(self) -> SampleInterval:
         # The sleeps vary, so that snapshots cannot fall in step with the app's own rhythm.
         planned = self.seconds * self._random.uniform(0.7, 1.3)
         switch_seconds, began, sleeps = sys.getswitchinterval(), perf_counter(), _times_asleep()
@@ -58,24 +59,29 @@ class Pacer:
             < self._missed_code_at + _SHORT_SWITCHES_LAST_SECONDS
         ):
             _lower_switch_interval()
+        pauses.expect(planned, sleeps)
         self._ballast.refill()
         time.sleep(planned)
         self._ballast.drop()
         now = perf_counter()
         restore_switch_interval()
+        gil_was_held = (sleeps_now := _times_asleep()) > sleeps + 1
+        pauses.expect(0.0, sleeps_now)
         is_early_release = _SHORT_SWITCH_SECONDS < now - began - planned < switch_seconds
-        if is_early_release and not is_lowered and _times_asleep() > sleeps + 1:
+        if gil_was_held and is_early_release and not is_lowered:
             self._missed_code_at = now
 
-        seconds, gc_seconds = now - self._woke_at, collections.seconds(now)
-        pauses = [max(a - b, 0.0) for a, b in zip(gc_seconds, self._gc_seconds, strict=True)]
-        self._woke_at, self._gc_seconds = now, gc_seconds
-        return Interval(now, seconds, planned, [p / max(seconds, sum(pauses)) for p in pauses])
+        seconds = max(now - self._woke_at - pauses.seconds_since(self._woke_at), planned)
+        gc_totals = collections.seconds(now)
+        gc_seconds = [max(a - b, 0.0) for a, b in zip(gc_totals, self._gc_totals, strict=True)]
+        gc_shares = [each / max(seconds, sum(gc_seconds)) for each in gc_seconds]
+        self._woke_at, self._gc_totals = now, gc_totals
+        return SampleInterval(now, seconds, planned, gc_shares, gil_was_held)
 
     def note_contention(self) -> None:
         self._contention_at = self._woke_at
 
-    def keep_to_budget(self, interval: Interval, new_requests: int) -> None:
+    def keep_to_budget(self, interval: SampleInterval, new_requests: int) -> None:
         """Move the length of the sleeps toward what the latest snapshot's cost allows."""
         cpu_seconds = time.thread_time()
         cost, self._cpu_seconds = cpu_seconds - self._cpu_seconds, cpu_seconds

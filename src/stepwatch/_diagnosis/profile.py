@@ -1,14 +1,15 @@
 """Adds up one request's samples, and turns them into the causes in its record."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from .._core.records import CauseRecord, Frame
+from .._core.records import CauseRecord, NeedRecord, ResourceRecord
 from .frames import Location
 
 MAX_CAUSES = 10  # Smaller entries than these keep their cause, but lose their code.
 MAX_STACKS = 3
+MAX_NEEDS_PER_RESOURCE = 3  # The same goes for smaller needs.
 _MAX_ENTRIES = 200
 
 
@@ -21,10 +22,28 @@ class Blame(NamedTuple):
     location: Location = Location()
     generation: int | None = None
     root: str | None = None
+    resource: ResourceRecord | None = None
 
 
 Shares = list[tuple[Blame, float]]
 """How one moment divides among causes. The shares add up to one."""
+
+
+def scaled(shares: Shares, factor: float) -> Shares:
+    return [(blame, share * factor) for blame, share in shares]
+
+
+class Use(NamedTuple):
+    """A resource, and the code that occupies it. The fields mean what those of `NeedRecord` do."""
+
+    kind: str
+    name: str | None = None
+    slots: int | None = None
+    location: Location = Location()
+
+
+Uses = Sequence[tuple[Use, float]]
+"""How many slots of each resource are occupied at one moment."""
 
 
 class Charge(NamedTuple):
@@ -46,6 +65,7 @@ class Charge(NamedTuple):
     wait: object = None
     polled_at: float = 0.0
     if_ready: Shares | None = None
+    uses: Uses = ()
 
 
 class Profile:
@@ -55,6 +75,8 @@ class Profile:
         route: The request's route, once a sample has needed it.
         loop_held: The sampled seconds in which its own code was on the event loop.
         waits: The exact entries for the time before the app was called.
+        cpu_at_start: Its thread's CPU clock, while it is known never to have left the loop.
+        latest: What it was doing in its latest snapshot.
     """
 
     def __init__(self) -> None:
@@ -64,6 +86,9 @@ class Profile:
         self.server_queue: float | None = None
         self.waits: list[CauseRecord] = []
         self.can_be_sampled = True
+        self.cpu_at_start: float | None = None
+        self.latest: Charge | None = None
+        self._slot_seconds: defaultdict[Use, float] = defaultdict(float)
         self._seconds: defaultdict[tuple[str | None, Blame], float] = defaultdict(float)
         self._wait: object = None
         self._awaited_seconds = 0.0
@@ -76,8 +101,20 @@ class Profile:
                     blame = Blame(blame.cause, blame.step)
                 self._seconds[during, blame] += seconds * share
 
+    def add_uses(self, uses: Uses, seconds: float) -> None:
+        for use, slots in uses:
+            if slots > 0:
+                if len(self._slot_seconds) >= _MAX_ENTRIES and use not in self._slot_seconds:
+                    use = use._replace(location=Location())
+                self._slot_seconds[use] += slots * seconds
+
+    def note_suspension(self) -> None:
+        self.cpu_at_start = None
+
     def charge(self, charge: Charge, at: float) -> None:
         """Add one snapshot's charge, and settle the uncertain ones that it tells more about."""
+        self.latest = charge
+        self.add_uses(charge.uses, charge.seconds)
         if charge.wait is not self._wait:
             self._end_wait()
             self._wait = charge.wait
@@ -119,6 +156,37 @@ class Profile:
         sampled = sum(seconds for _, seconds in entries)
         return cause_records(entries, duration) if sampled else [], sampled
 
+    def needs(self, scale: float) -> tuple[NeedRecord, ...]:
+        """Return a record for each resource and function, with the line of its largest entry."""
+        merged: dict[object, dict[object, tuple[Use, float]]] = defaultdict(dict)
+        for use, seconds in sorted(self._slot_seconds.copy().items(), key=lambda item: -item[1]):
+            by_code, key = merged[use.kind, use.name], _code_key(use.location)
+            if key not in by_code and len(by_code) >= MAX_NEEDS_PER_RESOURCE:
+                use, key = use._replace(location=Location()), None
+            use, before = by_code.get(key, (use, 0.0))
+            by_code[key] = use, before + seconds
+        return tuple(
+            NeedRecord(
+                kind=use.kind,
+                seconds=seconds * scale,
+                name=use.name,
+                slots=use.slots,
+                in_app=use.location.in_app,
+                **_code_fields(use.location),
+            )
+            for by_code in merged.values()
+            for use, seconds in by_code.values()
+        )
+
+
+def _code_key(location: Location) -> object:
+    """Return what is equal for two lines that count as one piece of code."""
+    return location.frame and location.frame[:2], location.activity
+
+
+def _code_fields(location: Location) -> dict[str, Any]:
+    return {**(location.frame._asdict() if location.frame else {}), "activity": location.activity}
+
 
 def cause_records(
     entries: Iterable[tuple[tuple[str | None, Blame], float]], total_seconds: float
@@ -135,17 +203,17 @@ def cause_records(
         merged[key] = during, blame, before + weight
 
     for (during, blame), weight in sorted(entries, key=lambda entry: -entry[1]):
-        function = blame.location.frame and blame.location.frame[:2]
-        merge((during, function, *blame[:3], *blame[4:]), during, blame, weight)
+        merge((during, _code_key(blame.location), *blame[:3], *blame[4:]), during, blame, weight)
     largest = sorted(merged.values(), key=lambda entry: -entry[2])
     merged.clear()
     for _, blame, weight in largest[MAX_CAUSES:]:
-        merge((blame.cause, blame.root), None, Blame(blame.cause, root=blame.root), weight)
+        no_code = Location(activity=blame.location.activity)
+        rest = Blame(blame.cause, location=no_code, root=blame.root, resource=blame.resource)
+        merge(rest, None, rest, weight)
 
     whole = sum(weight for *_, weight in largest)
     records = []
     for at, (during, blame, weight) in enumerate([*largest[:MAX_CAUSES], *merged.values()]):
-        frame: Frame | None = blame.location.frame
         if weight > 0:
             record = CauseRecord(
                 cause=blame.cause,
@@ -153,12 +221,11 @@ def cause_records(
                 during=during,
                 step=blame.step,
                 route=blame.route,
-                function=frame.function if frame else None,
-                file=frame.file if frame else None,
-                line=frame.line if frame else None,
                 generation=blame.generation,
                 root=blame.root,
                 stack=blame.location.stack if at < MAX_STACKS else (),
+                resource=blame.resource,
+                **_code_fields(blame.location),
             )
             records.append(record)
     return records

@@ -7,17 +7,21 @@ from contextlib import suppress
 from time import perf_counter
 
 from .._core import catalog
+from .._core.metrics import RecorderMetrics
 from .._core.pipeline import Pipeline
 from .._runtime import in_forked_child, try_start_thread
 from .._runtime.ballast import Ballast
 from .camera import Camera
-from .classify import LoopHold, classify, threads_contend
+from .classify import LoopHold, classify
 from .loops import IDLE_AFTER_SECONDS, forget_closed_loops
 from .owners import ThreadWork, profile_of
 from .pacing import MIN_INTERVAL_SECONDS, Pacer, restore_switch_interval
+from .pauses import pauses
 from .profile import Blame, Shares
-from .snapshot import Interval, Work
+from .snapshot import SampleInterval, Work
 from .stalls import StallTracker
+from .thread_causes import threads_contend
+from .usage import count_busy_slots
 
 _REMEMBERED_HOLDS = 1000
 
@@ -28,7 +32,7 @@ class LoopHistory:
     def __init__(self) -> None:
         self._by_thread: dict[int, deque[tuple[float, Shares]]] = {}  # Each with its start.
 
-    def add(self, thread: int, interval: Interval, shares: Shares) -> None:
+    def add(self, thread: int, interval: SampleInterval, shares: Shares) -> None:
         if (history := self._by_thread.get(thread)) is None:
             history = self._by_thread[thread] = deque(maxlen=_REMEMBERED_HOLDS)
         if not history or history[-1][1] != shares:
@@ -65,6 +69,7 @@ class Sampler:
 
     def _reset(self) -> None:
         restore_switch_interval()
+        pauses.stop()
         self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         self.new_requests = 0
         self.is_awake = False
@@ -84,23 +89,25 @@ class Sampler:
             self._thread_started.release()
 
     def _run(self) -> None:
-        ballast = Ballast()
+        ballast, camera = Ballast(), Camera(self.thread_work, self.pipelines)
         while True:
             ballast.refill()
             self._wake.wait()
             ballast.drop()
             self._wake.clear()
-            self._sample_until_idle(Camera(self.thread_work, self.pipelines), Pacer(ballast))
+            camera.restart()
+            self._sample_until_idle(camera, Pacer(ballast))
+            pauses.stop()
             self.stalls.end_all()
             self.loop_history = LoopHistory()
             self.is_awake = False
-            if self.new_requests:  # One came while `is_awake` was still set.
+            if self.new_requests and self.pipelines:  # One came while `is_awake` was still set.
                 self.wake()
 
     def _sample_until_idle(self, camera: Camera, pacer: Pacer) -> None:
         """Go on for a while after the last request, to see what holds up the next one."""
         last_request_at = perf_counter()
-        while perf_counter() < last_request_at + IDLE_AFTER_SECONDS:
+        while self.pipelines and perf_counter() < last_request_at + IDLE_AFTER_SECONDS:
             interval = pacer.sleep()
             new_requests, self.new_requests = self.new_requests, 0
             has_requests = False
@@ -116,16 +123,18 @@ class Sampler:
             else:
                 pacer.keep_to_budget(interval, new_requests)
 
-    def _sample(self, camera: Camera, pacer: Pacer, interval: Interval) -> bool:
+    def _sample(self, camera: Camera, pacer: Pacer, interval: SampleInterval) -> bool:
         """Take a snapshot and record what it shows. Tell whether any request is in flight."""
         snapshot = camera.take(interval)
-        holds, charges = classify(snapshot)
+        found = holds, charges, _ = classify(snapshot)
+        recorders = {pipeline.metrics for pipeline in list(self.pipelines)}
+        count_busy_slots(recorders, found, interval.seconds)
         for request, charge in charges.items():
             profile_of(request).charge(charge, interval.end)
         self.sampled_until = interval.end
         for thread, hold in holds.items():
             self.loop_history.add(thread, interval, hold.waiting)
-            self._count_hold(hold, snapshot.threads[thread].work, interval.seconds)
+            _count_hold(recorders, hold, snapshot.threads[thread].work, interval.seconds)
         self.stalls.add(snapshot, holds)
         if threads_contend(snapshot):
             pacer.note_contention()
@@ -133,14 +142,16 @@ class Sampler:
         forget_closed_loops()
         return bool(snapshot.requests) or snapshot.groups > 1
 
-    def _count_hold(self, hold: LoopHold, work: Work, seconds: float) -> None:
-        """Add to the metric of the holder's own recorder, or of all if the holder has none."""
-        if hold.holder:
-            recorders = {pipeline.metrics for pipeline in list(self.pipelines)}
-            owners = {request.pipeline.metrics for request in work.requests}
-            labels = hold.holder.route or "", hold.holder.step or ""
-            for metrics in recorders & owners or recorders:
-                metrics.add(catalog.EVENT_LOOP_HELD, labels, seconds * hold.held_share)
+
+def _count_hold(
+    recorders: set[RecorderMetrics], hold: LoopHold, work: Work, seconds: float
+) -> None:
+    """Add to the metric of the holder's own recorder, or of all if the holder has none."""
+    if hold.holder:
+        owners = {request.pipeline.metrics for request in work.requests}
+        labels = hold.holder.route or "", hold.holder.step or ""
+        for metrics in recorders & owners or recorders:
+            metrics.add(catalog.EVENT_LOOP_HELD, labels, seconds * hold.held_share)
 
 
 sampler = Sampler()

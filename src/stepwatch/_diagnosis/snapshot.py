@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from .._core.records import ResourceRecord
 from .frames import Location
 
 BUSY_CPU_RATE = 0.05
@@ -11,6 +12,22 @@ BUSY_CPU_RATE = 0.05
 KernelState = Literal["runnable", "wants_gil", "futex", "asleep", "unknown"]
 Pool = str | int
 """anyio's threads, or one `ThreadPoolExecutor`."""
+Site = tuple[str, object]
+"""Stands for one lock, semaphore or connection pool, by how a file of the app's reaches it."""
+
+
+class Waiting(NamedTuple):
+    """What a task or a thread waits for, if that is in this process.
+
+    Attributes:
+        site: A resource of which it wants a slot.
+        object_id: A queue, an event or a future, which other code will fill in.
+        is_for_apps_future: The app's own code awaits a bare future, as a batcher's clients do.
+    """
+
+    site: Site | None = None
+    object_id: int | None = None
+    is_for_apps_future: bool = False
 
 
 class Work(NamedTuple):
@@ -44,12 +61,22 @@ class Scheduling(NamedTuple):
 
 
 class ThreadSnapshot(NamedTuple):
-    """One thread. `pool` is set while it has a job of that pool's."""
+    """One thread.
+
+    Attributes:
+        pool, pool_slots: Set while it has a job of that pool's.
+        holds: The resources whose block it is in, or at whose line it is.
+        refers_to: Those of the snapshot's awaited objects that it was given when it was started.
+    """
 
     scheduling: Scheduling = Scheduling()
     work: Work = Work()
     location: Location = Location()
     pool: Pool | None = None
+    pool_slots: int | None = None
+    waiting: Waiting = Waiting()
+    holds: frozenset[Site] = frozenset()
+    refers_to: frozenset[int] = frozenset()
 
 
 class LoopSnapshot(NamedTuple):
@@ -77,7 +104,9 @@ class TaskSnapshot(NamedTuple):
         wait: Equal in two snapshots if it is in the same wait. None if it is ready to run.
         awaits_tasks: It awaits another task, or `asyncio.gather`.
         timer_overdue: For a sleep, the seconds since it should have ended. Negative until then.
-        anyio_thread: The ident of the thread of anyio's that has its job.
+        thread: The ident of the pool's thread that was given its job.
+        holds: As for a thread.
+        refers_to: Those of the snapshot's awaited objects that are in its variables.
     """
 
     loop: int
@@ -87,7 +116,10 @@ class TaskSnapshot(NamedTuple):
     wait: object = None
     awaits_tasks: bool = False
     timer_overdue: float | None = None
-    anyio_thread: int | None = None
+    thread: int | None = None
+    waiting: Waiting = Waiting()
+    holds: frozenset[Site] = frozenset()
+    refers_to: frozenset[int] = frozenset()
 
 
 class RequestSnapshot(NamedTuple):
@@ -106,19 +138,22 @@ class RequestSnapshot(NamedTuple):
     in_declared_wait: bool = False
 
 
-class Interval(NamedTuple):
+class SampleInterval(NamedTuple):
     """The time that a snapshot stands for, which is the time since the one before.
 
     Attributes:
         end: When it was taken, by `perf_counter`.
+        seconds: Without any time for which the process was paused.
         planned_seconds: How long the sampler meant to sleep.
         gc_shares: The share of `seconds` that the garbage collector took, by generation.
+        gil_was_held: Whether the sampler had to wait for the GIL when it woke.
     """
 
     end: float
     seconds: float
     planned_seconds: float
     gc_shares: Sequence[float] = (0.0, 0.0, 0.0)
+    gil_was_held: bool = False
 
 
 class Snapshot(NamedTuple):
@@ -127,12 +162,17 @@ class Snapshot(NamedTuple):
     Attributes:
         groups: With many requests in flight, each snapshot has one of this many groups of them.
         threads: Those that work for these requests, or that may be holding them up.
-        native_cpu_rate: The CPU seconds a second of threads that are not Python's, such as torch's.
+        other_tasks: Tasks of no request or of another group, which may be holding these up.
+        process_cpu_rate: The CPU seconds a second of all threads.
+        native_cpu_rate: Those of the threads that are not Python's, such as torch's.
     """
 
-    interval: Interval
+    interval: SampleInterval
     loops: Mapping[int, LoopSnapshot]
     threads: Mapping[int, ThreadSnapshot]
     requests: Mapping[Any, RequestSnapshot]
     groups: int = 1
+    other_tasks: Sequence[TaskSnapshot] = ()
+    resources: Mapping[Site, ResourceRecord] = {}
+    process_cpu_rate: float = 0.0
     native_cpu_rate: float = 0.0

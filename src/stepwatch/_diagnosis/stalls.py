@@ -7,13 +7,22 @@ from time import perf_counter
 from .._core.pipeline import Pipeline
 from .._core.warnings import warn
 from .classify import LoopHold
+from .frames import Location
 from .loops import TICK_SECONDS
+from .needs import gil_holders
 from .profile import Blame
-from .snapshot import Snapshot, Work
+from .snapshot import Snapshot, ThreadSnapshot
 
 LONG_STALL_SECONDS = 0.25
 _HUNG_SECONDS = 5.0  # A stall that has lasted this long is logged without waiting for its end.
 _SECONDS_BETWEEN_WARNINGS = 10.0
+_MOSTLY = 0.6
+_ADVICE = {
+    "setup": "That is a set-up: do it once, at start-up, and share the result.",
+    "compression": "That is compression: lower its level, or leave it to a proxy.",
+    "encoding": "That is the encoding of a reply: return less, or a `Response` that is encoded.",
+    "parsing": "That is the parsing of a request: take a smaller body, or a binary one.",
+}
 
 
 class Stall:
@@ -34,13 +43,15 @@ class Stall:
         self.request_ids: tuple[str, ...] = ()
         self.pipeline: Pipeline | None = None
         self.is_over = self.was_logged = False
+        self._gil_seconds = 0.0
         self._seconds_by_code: defaultdict[Blame, float] = defaultdict(float)
 
-    def add(self, work: Work, holder: Blame, seconds: float) -> None:
+    def add(self, thread: ThreadSnapshot, holder: Blame, seconds: float, gil_share: float) -> None:
         self.seconds += seconds
+        self._gil_seconds += seconds * gil_share
         if holder in self._seconds_by_code or len(self._seconds_by_code) < 100:
             self._seconds_by_code[holder] += seconds
-        if requests := work.requests:  # A server's task runs for a while before its request.
+        if requests := thread.work.requests:  # A server's task runs for a while before its request.
             self.request_ids = tuple(request.request_id for request in requests)
             self.pipeline = requests[0].pipeline
 
@@ -63,7 +74,19 @@ class Stall:
         stack = [
             f'\n  File "{f.file}", line {f.line}, in {f.function}' for f in blame.location.stack
         ]
-        return f"{text}. Run that code in a thread.{''.join(stack)}"
+        return f"{text}. {self._advice(blame.location)}{''.join(stack)}"
+
+    def _advice(self, location: Location) -> str:
+        if advice := _ADVICE.get(location.activity or ""):
+            return advice
+        if not location.in_app:
+            return "That code is a library's, so give it less to do, or add workers."
+        if self._gil_seconds > _MOSTLY * self.seconds:
+            return (
+                "It holds the GIL, so a thread would let other requests past it but would add no "
+                "capacity. More workers would."
+            )
+        return "Run that call in a thread, with `asyncio.to_thread`."
 
 
 class StallTracker:
@@ -89,7 +112,8 @@ class StallTracker:
                 self._open[thread] = stall = before.pop(thread) if goes_on else Stall(turn)
                 # Snapshots can be far apart, but a stall is no longer than the loop is late.
                 seconds = min(interval.seconds, loop.held_seconds + TICK_SECONDS)
-                stall.add(snapshot.threads[thread].work, holder, seconds * held_share)
+                gil_share = gil_holders(snapshot).get(thread, 0.0)
+                stall.add(snapshot.threads[thread], holder, seconds * held_share, gil_share)
                 for listener in self.listeners:
                     listener(stall)
                 self._log(stall, _HUNG_SECONDS)

@@ -58,6 +58,9 @@ class Directory:
         """Tell whether any process has left numbers here."""
         return self._merged.path.exists() or bool(self._workers())
 
+    def live_workers(self) -> int:
+        return sum(is_locked(self.path / name) for name in self._workers())
+
     def merge_if_crowded(self) -> None:
         """Merge dead workers' files, in case nobody scrapes and no worker lives for a second."""
         with suppress(OSError):

@@ -228,6 +228,13 @@ class Store:
             self._elections.add(lock)
         return lock
 
+    def workers(self) -> int | None:
+        """Return how many live processes share these numbers. None if nothing is shared."""
+        with suppress(OSError):
+            if self._directory:
+                return self._directory.live_workers()
+        return None
+
     def repair(self) -> None:
         """Put back now whatever was removed. Call it at shutdown, which may not last a second."""
         with suppress(OSError):

@@ -4,7 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .._core.exporters import Exporter
-from .._core.records import BatchRecord, CauseRecord, RequestRecord, StepRecord
+from .._core.records import (
+    BatchRecord,
+    CauseRecord,
+    NeedRecord,
+    RequestRecord,
+    ResourceRecord,
+    ServerRecord,
+    StepRecord,
+)
 from ._json_log import JsonLogExporter
 from ._latency_log import LatencyLogExporter
 from ._prometheus import PrometheusExporter
@@ -15,9 +23,12 @@ __all__ = [
     "Exporter",
     "JsonLogExporter",
     "LatencyLogExporter",
+    "NeedRecord",
     "OpenTelemetryExporter",
     "PrometheusExporter",
     "RequestRecord",
+    "ResourceRecord",
+    "ServerRecord",
     "StepRecord",
     "TorchServeExporter",
 ]

@@ -1,6 +1,5 @@
 """One JSON object for each inference request. docs/logs.md describes the format, version 1."""
 
-import dataclasses
 import io
 import json
 import logging
@@ -13,11 +12,17 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .._core.pipes import write_lines, write_to_descriptor
-from .._core.records import CauseRecord, RequestRecord, StepRecord
+from .._core.records import (
+    CauseRecord,
+    NeedRecord,
+    RequestRecord,
+    ResourceRecord,
+    ServerRecord,
+    StepRecord,
+)
 from ._logging import LogExporter, default_to_info, log_record
 
 _VERSION = 1
-_CAUSE_KEYS = tuple(each.name for each in dataclasses.fields(CauseRecord))
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _name = lru_cache(maxsize=1024)(_encode)
 
@@ -132,15 +137,28 @@ def _step(step: StepRecord) -> str:
 def _diagnosis(record: RequestRecord) -> str:
     if record.causes is None:
         return '"causes":null'
-    causes = [
-        {name: value for name in _CAUSE_KEYS if (value := getattr(each, name)) not in (None, ())}
-        | {"seconds": round(each.seconds, 9)}
-        for each in record.causes
-    ]
-    return (
-        f'"causes":{_encode(causes)},"sample_weight":{record.sample_weight:.6g},'
+    text = (
+        f'"causes":{_encode([*map(_fields, record.causes)])},'
+        f'"sample_weight":{record.sample_weight:.6g},'
         f'"loop_held_seconds":{_seconds(record.loop_held)}'
     )
+    if record.server:
+        needs = [*map(_fields, record.needs)]
+        text += f',"needs":{_encode(needs)},"server":{_encode(_fields(record.server))}'
+    return text
+
+
+def _fields(record: CauseRecord | NeedRecord | ServerRecord) -> dict[str, object]:
+    """Return the fields that are known."""
+    found: dict[str, object] = {}
+    for name in record.__slots__:
+        if isinstance(value := getattr(record, name), float):
+            found[name] = round(value, 9)
+        elif isinstance(value, ResourceRecord):
+            found[name] = value._asdict()
+        elif value not in (None, ()):
+            found[name] = value
+    return found
 
 
 def _unlisted_seconds(record: RequestRecord) -> str:

@@ -1,0 +1,72 @@
+"""Notices that the whole process was paused, as by SIGSTOP or a frozen container."""
+
+import re
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from time import perf_counter
+
+from .._core.warnings import warn
+
+MIN_PAUSE_SECONDS = 0.2
+_MAX_CPU_SHARE = 0.2
+_MAX_WAKE_UPS = 8  # A thread that waits for the GIL wakes every 5 ms to ask for it again.
+
+
+class Pauses:
+    """A pause is a time when the sampler was overdue, and yet nothing in the process was running.
+
+    The requests that it delayed may end before the sampler has run again, so any thread can check.
+
+    Attributes:
+        check_after: Until then, by `perf_counter`, there can be no new pause.
+        last_ended_at: When the latest pause ended.
+    """
+
+    def __init__(self) -> None:
+        self.check_after, self.last_ended_at = float("inf"), 0.0
+        self._recent: deque[tuple[float, float]] = deque(maxlen=16)  # start, end
+        self._baseline = 0.0, 0.0, 0, 0
+
+    def expect(self, sleep_seconds: float, times_asleep: int) -> None:
+        """Say, on the sampler's thread, that it will next run after a sleep of this length."""
+        now = perf_counter()
+        self.check(now)
+        due_at = now + sleep_seconds
+        self._baseline = due_at, time.process_time(), threading.get_native_id(), times_asleep
+        self.check_after = due_at + MIN_PAUSE_SECONDS
+
+    def stop(self) -> None:
+        """Say that the sampler is not due at any time."""
+        self.check_after = float("inf")
+
+    def check(self, now: float) -> None:
+        if now <= self.check_after:
+            return
+        due_at, cpu_before, native_id, asleep_before = self._baseline
+        self.stop()
+        was_idle = time.process_time() - cpu_before < _MAX_CPU_SHARE * (now - due_at)
+        if was_idle and _times_asleep(native_id) - asleep_before <= _MAX_WAKE_UPS:
+            self._recent.append((due_at, now))
+            self.last_ended_at = now
+            warn(
+                f"The process was paused for {(now - due_at) * 1000:,.0f} ms, as by SIGSTOP, a "
+                "debugger or a frozen container. No code of the app's is to blame."
+            )
+
+    def seconds_since(self, since: float) -> float:
+        return sum(end - max(start, since) for start, end in list(self._recent) if end > since)
+
+
+def _times_asleep(native_id: int) -> int:
+    """Return another thread's voluntary context switches, or 0 where the kernel does not tell."""
+    try:
+        status = Path(f"/proc/self/task/{native_id}/status").read_text()
+    except OSError:
+        return 0
+    found = re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+pauses = Pauses()

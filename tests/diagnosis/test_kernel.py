@@ -1,0 +1,76 @@
+"""What the kernel says, in the forms that Linux, gVisor, musl and control groups give it."""
+
+import os
+import struct
+
+import pytest
+
+from stepwatch._diagnosis import host
+from stepwatch._diagnosis.arrival import idle_seconds
+from stepwatch._diagnosis.internals import interpreter_memory
+from stepwatch._diagnosis.kernel import state_in
+
+GIL, STACK, TIMEOUT = interpreter_memory().start + 64, 0x7F0000001000, 0x7F0000002000
+
+
+@pytest.mark.parametrize(
+    ("address", "timeout", "is_glibc", "state"),
+    [
+        (GIL, TIMEOUT, True, "wants_gil"),
+        (STACK, TIMEOUT, True, "futex"),
+        (STACK, TIMEOUT, False, "unknown"),
+        (STACK, 0, False, "futex"),
+    ],
+)
+def test_a_wait_that_may_be_for_the_gil_is_never_called_blocked(address, timeout, is_glibc, state):
+    line = f"202 {address:#x} 0x80 0x2 {timeout:#x} 0x0 0x0 0x7f00 0x7f10"
+    assert state_in(line.encode().split(), is_glibc=is_glibc) == state
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "mtu", "seconds"), [(12, 1500, 0.012), (0, 1500, 0), (0, 0, None)]
+)
+def test_a_zero_from_a_kernel_that_fills_nothing_in_is_unknown(milliseconds, mtu, seconds):
+    assert idle_seconds(struct.pack("=52xI4xI", milliseconds, mtu)) == seconds
+
+
+V2, V1 = "0::/pod/app\n", "3:cpuset:/\n2:cpu,cpuacct:/pod/app\n0::/\n"
+STAT = "usage_usec 9\nnr_periods 40\nnr_throttled 10\n"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        (V2, {"pod/app/cpu.max": "50000 100000", "pod/app/cpu.stat": STAT}, 0.5),
+        (
+            V2,
+            {"pod/app/cpu.max": "max 100000", "pod/cpu.max": "25000 100000", "pod/cpu.stat": STAT},
+            0.25,
+        ),
+        ("0::/\n", {"cpu.max": "50000 100000\n", "cpu.stat": STAT}, 0.5),
+        (
+            V1,
+            {
+                "cpu/cpu.cfs_quota_us": "50000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "cpu/cpu.stat": STAT,
+            },
+            0.5,
+        ),
+        (
+            V1,
+            {"cpu/pod/app/cpu.cfs_quota_us": "-1", "cpu/pod/app/cpu.cfs_period_us": "100000"},
+            None,
+        ),
+        ("", {}, None),
+    ],
+)
+def test_a_quota_of_the_process_or_of_a_group_above_it_limits_its_cores(
+    tmp_path, membership, files, quota
+):
+    files = {f"sys/fs/cgroup/{path}": text for path, text in files.items()}
+    for path, text in {"proc/self/cgroup": membership, **files}.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    assert host.cores(tmp_path) == (quota or len(os.sched_getaffinity(0)))
+    assert host.throttled_periods(tmp_path) == ((10, 40) if quota else (0, 0))

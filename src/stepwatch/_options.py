@@ -3,13 +3,13 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from enum import Enum
 from functools import cache
-from pathlib import Path
 from typing import Any, TypedDict
 
+from ._additions import additions, flag
 from ._core.checks import as_tuple, check_flag
 from ._core.exporters import Exporter, attachments_of
 from ._core.metrics import check_name
@@ -79,18 +79,6 @@ class RecorderOptions:
     endpoint: dict[str, Any]  # Those of the `EndpointKeywords` that were given.
 
 
-@dataclass
-class Additions:
-    """What `stepwatch.auto` gives to every recorder of its process, the app's own included."""
-
-    diagnose: bool = False
-    model_name: str | None = None  # For a recorder that names no model.
-    log_files: list[Path] = field(default_factory=list)
-
-
-additions = Additions()
-
-
 def resolve_recorder_options(given: Mapping[str, Any]) -> RecorderOptions:
     """Take the keywords of `configure`, and raise an error that names a bad one."""
     for option in ("clock", "new_id"):
@@ -103,7 +91,7 @@ def resolve_recorder_options(given: Mapping[str, Any]) -> RecorderOptions:
     if (log_file := given.get("log_file")) is not None:
         exporters.append(_json_log(log_file))
     own_logs = [each._sink for each in exporters if isinstance(each, JsonLogExporter)]
-    exporters += [JsonLogExporter(path) for path in additions.log_files if path not in own_logs]
+    exporters += [make(path) for path, make in additions.logs.items() if path not in own_logs]
     endpoint = keywords_in(EndpointKeywords, given)
     # TorchServe's configuration can name an address.
     addresses = (each.address for each in scrape_sources(exporters))
@@ -122,15 +110,8 @@ def resolve_recorder_options(given: Mapping[str, Any]) -> RecorderOptions:
 
 def _diagnose(given: object) -> bool:
     if given is None:
-        return flag_from_variable("STEPWATCH_DIAGNOSE", default=False)
+        return flag("STEPWATCH_DIAGNOSE", os.environ.get("STEPWATCH_DIAGNOSE", ""))
     return check_flag("diagnose", given)
-
-
-def flag_from_variable(name: str, *, default: bool) -> bool:
-    text = os.environ.get(name, "").strip().lower()
-    if text not in ("1", "true", "yes", "on", "", "0", "false", "no", "off"):
-        raise ValueError(f"{name} is {text!r}. Set it to 1 or 0.")
-    return text in ("1", "true", "yes", "on") if text else default
 
 
 def _schema_with_model(schema: DimensionSchema | None, **model: Any) -> DimensionSchema:

@@ -3,8 +3,8 @@
 STEPWATCH_APP=main:app gunicorn -k uvicorn_worker.UvicornWorker stepwatch.auto:app
 """
 
-from ._auto import load_or_exit as _load_or_exit
+from ._auto.loading import load_from_variables as _load
 
 __all__ = ["app"]
 
-app = _load_or_exit()
+app = _load()

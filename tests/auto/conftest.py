@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from stepwatch._options import additions
+from stepwatch._additions import additions
 from stepwatch._recorder import Recorder
 
 
@@ -16,6 +16,7 @@ def auto(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for name, value in vars(additions).items():
         monkeypatch.setattr(additions, name, value)  # To have it put back.
+    monkeypatch.setattr(Recorder, "_newest", None)  # An earlier test's.
 
     def load(main, files=None, **variables):
         for name, source in {"main": main, **(files or {})}.items():

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import ROOT, call
+from support import ROOT, call, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -71,6 +71,7 @@ class Slotted:
         pass
 
 model, second, slotted, later = Model(), Model(), Slotted(), None
+forward = model.forward
 early = {"function": function, "encode": model.encode, "partial": functools.partial(function, 1)}
 """
 
@@ -104,6 +105,8 @@ async def app(scope, receive, send):
         ("lib:Model.static", "Model.static() + model.static()", 2, ["static"] * 2),
         ("lib:Model.create", "Model.create() + model.create()", 6, ["create"] * 2),
         ("lib:Model.forward", "model.forward() + Other().forward()", 2, ["forward"]),
+        ("lib:Model.forward", "forward() + Other().forward()", 2, ["forward"]),
+        ("lib:model.forward", "forward() + second.forward()", 2, ["forward"]),
         ("lib:Model.__call__", "model() + Other()()", 2, ["Model.__call__"]),
         ("lib:model.encode", "model.encode() + second.encode()", 2, ["encode"]),
         ("lib:model", "[model(), model.size, isinstance(model, Model)]", [1, 3, True], ["model"]),
@@ -200,7 +203,6 @@ async def test_what_a_decorator_has_registered_is_timed(auto, logged, source, st
         ("lib:encode", "Did you mean lib:Model.encode or lib:Other.encode?"),
         ("lib:Function", "Did you mean lib:function"),
         ("latte:work", "there is no module latte. Did you mean late"),
-        ("late:wrok", "Did you mean late:work?"),
         ("lib.function", "needs a module, a colon and a name"),
         ("lib:Model", "is a class. Name one of its methods, such as lib:Model.encode."),
         ("lib:Model.size", "is not a function or method: its type is int."),
@@ -216,6 +218,14 @@ async def test_what_a_decorator_has_registered_is_timed(auto, logged, source, st
 def test_a_wrong_name_fails_at_start_up(refusal, step, message):
     files = {"lib": LIBRARY, "late": "def work(): pass"}
     assert message in refusal(app_that_returns(1), files, STEPS=step)
+
+
+async def test_a_module_that_the_app_imports_later_is_not_imported_for_it(auto, caplog):
+    files = {"lib": LIBRARY, "late": "def work(): return 1"}
+    app = auto(app_that_returns("__import__('late').work()"), files, STEPS="late:wrok")
+    assert "late" not in sys.modules
+    assert (await call(app)).body == b"1"
+    eventually(lambda: "wrok is not timed. late:wrok: late has no wrok. Did you" in caplog.text)
 
 
 async def test_the_manuals_example(auto, logged):

@@ -1,10 +1,11 @@
-"""`stepwatch run`, with a real uvicorn and real signals."""
+"""`stepwatch run`, with real servers and real signals."""
 
 import json
 import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 from contextlib import contextmanager
 
@@ -105,27 +106,111 @@ def test_ctrl_c_prints_the_report_of_this_run(folder):
 
 
 @pytest.mark.server
-def test_sigterm_with_workers_a_factory_and_a_log_that_is_kept_small(folder):
-    small = "from stepwatch._cli import main, run; run.MAX_LOG_BYTES = 2000; exit(main())"
-    with run(folder, "main:make -- --factory --workers 2", start=("-c", small)) as server:
-        [directory] = temporary_logs(folder)
-        for _ in range(4):
-            for _ in range(10):
-                server.client.get("/predict").raise_for_status()
-            eventually(lambda: "press Ctrl-C" in server.log and log_size(directory) <= 2000)
-        assert (directory / "requests.previous").read_text().count("\n") < 40
+def test_sigterm_with_workers_a_factory_and_no_room_in_any_file(folder):
+    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
+    small = "from stepwatch._cli import inbox, main; inbox.MAX_HELD_BYTES = 2000; exit(main())"
+    arguments = "main:make -- --factory --workers 2 --no-access-log"
+    with run(folder, arguments, start=("-B", "-c", f"{no_room}; {small}")) as server:
+        for _ in range(40):
+            server.client.get("/predict").raise_for_status()
         output = stopped(server, signal.SIGTERM)
     assert output.count("press Ctrl-C") == 1
     assert " 40 requests" in output
     assert "as in --step main:Model.encode" in output
 
 
-def log_size(directory):
-    """Return the size of the piece that is being written, once there is an earlier one."""
-    try:
-        return (directory / "requests.jsonl").stat().st_size
-    except FileNotFoundError:
-        return 0 if (directory / "requests.previous").exists() else float("inf")
+SCRIPT = """
+if __name__ == "__main__":
+    import sys, uvicorn
+    uvicorn.run(app, port=int(sys.argv[1]))
+"""
+GUNICORN = "-m gunicorn -b 127.0.0.1:{port} -w 2"
+
+
+@pytest.mark.server
+@pytest.mark.parametrize(
+    "command",
+    [
+        "main.py {port}; true",  # A shell that stays, and that passes no signal on.
+        "-m hypercorn -b 127.0.0.1:{port} main:app",
+        f"{GUNICORN} -k uvicorn_worker.UvicornWorker --preload main:app",
+        f"{GUNICORN} -k asgi main:app",
+    ],
+    ids=["script", "hypercorn", "gunicorn", "gunicorn's own worker"],
+)
+def test_a_servers_own_command(folder, command):
+    (folder / "main.py").write_text(APP + SCRIPT)
+    shell = "sh", "-c", f"{'' if ';' in command else 'exec'} {sys.executable} {command}"
+    start = "-m", "stepwatch", "run", "--step", "main:encode", "--"
+    with serve(*start, *shell, cwd=folder, env={"HOME": str(folder)}) as server:
+        assert all(server.client.get("/predict").headers["x-request-id"] for _ in range(10))
+        output = stopped(server, signal.SIGTERM)
+    assert "the app has shut down" in output
+    assert re.search(r"(?m)^ encode +10 ", output)
+
+
+def output_of(*command, **keywords):
+    env = os.environ | keywords.pop("env", {})
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, **keywords)
+
+
+LAUNCHER = sys.executable, "-m", "stepwatch", "run"
+STATE = """
+import os, sys
+third_party = {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
+state = [sys.path, sys.argv[1:], sys.modules["sitecustomize"].OWNER]
+"""
+
+
+@pytest.fixture
+def other_sitecustomize(folder, monkeypatch):
+    (folder / "other").mkdir()
+    (folder / "other" / "sitecustomize.py").write_text("OWNER = 'theirs'")
+    monkeypatch.setenv("PYTHONPATH", str(folder / "other"), prepend=os.pathsep)
+
+
+@pytest.mark.server
+def test_a_process_that_serves_nothing_is_left_alone(other_sitecustomize):
+    source = STATE + "print(state, sorted({*sys.modules} - {'__future__'}))"
+    command = sys.executable, "-c", source, "--log", "theirs", "--", "-h"
+    result = output_of(*LAUNCHER, "--step", "main:encode", "--", *command)
+    assert result.stdout == output_of(*command, check=True).stdout
+    assert (result.returncode, "served no ASGI app" in result.stderr) == (1, True)
+
+
+@pytest.mark.server
+def test_the_app_is_imported_as_it_is_without_us(folder, other_sitecustomize):
+    ending = """
+import logging, threading
+state += [os.environ["PYTHONPATH"], logging.root.handlers, threading.active_count()]
+print(state, sorted(third_party - {"stepwatch"}), flush=True)
+os._exit(0)
+"""
+    (folder / "probe.py").write_text(STATE + ending)
+    arguments = "probe:app", "--port", "0"
+    uvicorn = sys.executable, "-P", "-m", "uvicorn"
+    expected = output_of(*uvicorn, *arguments, check=True).stdout
+    assert output_of(*LAUNCHER, "--step", "main:encode", *arguments).stdout == expected
+    variables = {"STEPWATCH_APP": "probe:app", "STEPWATCH_STEPS": "main:encode"}
+    auto = output_of(*uvicorn, "stepwatch.auto:app", "--port", "0", env=variables).stdout
+    assert auto == expected.replace("probe:app", "stepwatch.auto:app")
+
+
+@pytest.mark.server
+def test_an_inherited_socket_and_an_app_that_has_stepwatch_already(folder):
+    ending = "import stepwatch\napp = stepwatch.instrument(app, model_name='own')"
+    route = '"/v1/models/m:predict", predict, methods=["POST"]'
+    (folder / "main.py").write_text(APP.replace('"/predict", predict', route) + ending)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [*LAUNCHER, "main:app", "--fd", str(listener.fileno())]
+        keywords = {"pass_fds": [listener.fileno()], "stdout": subprocess.PIPE, "text": True}
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/models/m:predict"
+        with subprocess.Popen(command, **keywords) as process:
+            try:
+                httpx.post(url, timeout=60, trust_env=False).raise_for_status()
+            finally:
+                process.terminate()
+            assert re.search(r"(?m)^own  1 request", process.communicate(timeout=60)[0])
 
 
 @pytest.mark.server
@@ -202,6 +287,11 @@ def test_a_port_in_use(capsys):
         ("", "name the app to serve"),
         ("main:app --workers many", "'many' is not a valid integer"),
         ("main:app --stepp main:f", "--stepp"),
+        ("python main.py", "A command needs -- before it."),
+        ("-- main:app --port many", "'many' is not a valid integer"),
+        ("-- no-such-server --port 1", "cannot run no-such-server: No such file"),
+        ("--step encode -- true", "needs a module, a colon and a name"),
+        ("--log missing/log -- true", "cannot write the log missing/log"),
         ("main:app --port 70000", "--port must be from 0 to 65535"),
     ],
 )

@@ -1,15 +1,16 @@
 """Finds what a name such as `main:app` stands for, and suggests near names if it is wrong."""
 
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import sys
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
+from itertools import accumulate
 from types import ModuleType
-from typing import Any, cast
-
-from starlette.types import ASGIApp
+from typing import Any
 
 
 class SetUpError(Exception):
@@ -28,6 +29,26 @@ def split(name: str) -> tuple[str, list[str]]:
     return module, attributes.split(".") if attributes else []
 
 
+def step_names(text: str) -> dict[str, str]:
+    """Give each step its function's name, with as much before it as tells it from the others."""
+    choices = {}
+    for target in text.replace(",", " ").split():
+        module, attributes = split(target)
+        if not attributes or not all(attributes):
+            raise SetUpError(
+                f"the step {target} needs a module, a colon and a name, as in main:predict or "
+                "main:Model.encode."
+            )
+        whole = ".".join(attributes)
+        own = whole if attributes[-1] == "__call__" else attributes[-1]
+        choices[f"{module}:{whole}"] = own, whole, f"{module}.{whole}"
+    uses = Counter(name for names in choices.values() for name in {*names})
+    return {
+        target: next((name for name in names if uses[name] == 1), target)
+        for target, names in choices.items()
+    }
+
+
 def import_module(module: str, name: str) -> ModuleType:
     """Import the module of `name`. What the module's own code raises is left as it is."""
     try:
@@ -36,6 +57,20 @@ def import_module(module: str, name: str) -> ModuleType:
         missing = error.name or ""
         if not f"{module}.".startswith(f"{missing}."):
             raise
+    raise _no_module(missing, module, name)
+
+
+def check_module_exists(module: str, name: str) -> None:
+    """Check as much of a module's name as can be checked without importing anything."""
+    prefixes = accumulate(module.split("."), lambda parent, part: f"{parent}.{part}")
+    first_new = next(each for each in prefixes if each not in sys.modules)
+    with suppress(ModuleNotFoundError):  # Its parent is not a package.
+        if importlib.util.find_spec(first_new):
+            return
+    raise _no_module(first_new, module, name)
+
+
+def _no_module(missing: str, module: str, name: str) -> SetUpError:
     parent, dot, last = missing.rpartition(".")
     if parent and hasattr(sys.modules[parent], last) and ":" not in name:
         near = [f"{parent}:{module.removeprefix(parent + dot)}"]
@@ -44,7 +79,7 @@ def import_module(module: str, name: str) -> ModuleType:
         others = (each.name for each in pkgutil.iter_modules(folders))
         near = [parent + dot + each for each in _near(last, others)]
     fix = _suggestion(near) or " Run this in the directory that holds it, or install it."
-    raise SetUpError(f"{name}: there is no module {missing}.{fix}")
+    return SetUpError(f"{name}: there is no module {missing}.{fix}")
 
 
 def find(module: ModuleType, attributes: list[str], name: str, *, is_app: bool = False) -> Any:
@@ -69,20 +104,29 @@ def find(module: ModuleType, attributes: list[str], name: str, *, is_app: bool =
     return found
 
 
-def load_app(name: str) -> ASGIApp:
-    """Import an app. A factory is called, whether or not its name ends in `()`."""
-    module_name, attributes = split(name.removesuffix("()"))
-    module = import_module(module_name, name)
-    app = find(module, attributes or ["app"], name, is_app=True)
-    if _takes(app, 0) and (name.endswith("()") or not _takes(app, 3)):
-        app = app()
-    elif name.endswith("()"):
+def find_app(name: str) -> Any:
+    """Import an app's module, and return the app or its factory."""
+    module, attributes = split(name.removesuffix("()"))
+    found = find(import_module(module, name), attributes or ["app"], name, is_app=True)
+    if name.endswith("()") and not _takes(found, 0):
         raise SetUpError(f"{name}: a factory is a function that takes no arguments.")
+    return found
+
+
+def is_factory(found: Any, name: str) -> bool:
+    """A factory is known by its signature, whether or not its name ends in `()`."""
+    return _takes(found, 0) and (name.endswith("()") or not _takes(found, 3))
+
+
+def make_app(found: Any, name: str) -> Any:
+    """Call what `find_app` found if it is a factory, and check that the result is an ASGI app."""
+    app = found() if is_factory(found, name) else found
     if _takes(app, 3) and not inspect.isclass(app):
-        return cast("ASGIApp", app)
+        return app
     if inspect.iscoroutine(app):
         app.close()
-    fix = _suggestion([f"{module_name}:{each}" for each in _apps_in(module)[:3]])
+    module = split(name.removesuffix("()"))[0]
+    fix = _suggestion([f"{module}:{each}" for each in _apps_in(sys.modules[module])[:3]])
     if _takes(app, 2) and not fix:
         fix = " A WSGI app, such as Flask's, needs an adapter such as asgiref's WsgiToAsgi."
     raise SetUpError(f"{name} is not an ASGI app: its type is {type(app).__name__}.{fix}")

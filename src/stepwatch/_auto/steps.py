@@ -5,9 +5,9 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections import Counter
-from contextlib import suppress
-from types import FunctionType, ModuleType
+from itertools import dropwhile
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import wrapt
@@ -16,7 +16,8 @@ from .._capture.generators import first_advance
 from .._capture.handlers import time_attribute
 from .._capture.runs import Step
 from .._capture.steps import make_step, timed
-from .names import SetUpError, find, import_module, split
+from .._core.warnings import warn
+from .names import SetUpError, check_module_exists, find, split
 
 # Code for a function of each kind that only calls `_timed`. It runs with the globals of the app's
 # module, so it gets what it needs as arguments. Its file is in our package, so that diagnosis
@@ -55,67 +56,72 @@ def forwarders({closure}):
 _KIND_FLAGS = 0, inspect.CO_COROUTINE, inspect.CO_GENERATOR, inspect.CO_ASYNC_GENERATOR
 
 
-class Steps:
-    """The steps to time.
+def time_steps(steps: dict[str, str]) -> None:
+    """Time each function under its step's name. This imports none of their modules.
 
-    Attributes:
-        names: What each is called in the metrics and the report.
+    The app may prepare for an import that it makes later, as by setting OMP_NUM_THREADS.
     """
-
-    def __init__(self, given: list[str]) -> None:
-        self._untimed = _step_names(given)
-        self.names = list(self._untimed.values())
-
-    def time_on_import(self) -> None:
-        """Time each as soon as its module is imported, before any other takes a name from it."""
-        for target in list(self._untimed):
-            hook = functools.partial(self._after_import, target)
-            wrapt.register_post_import_hook(hook, split(target)[0])
-
-    def time_the_rest(self) -> None:
-        """Import the modules that the app has not yet, so that a wrong name fails at start-up."""
-        for target in list(self._untimed):
-            self._time(target, import_module(split(target)[0], target))
-
-    def _after_import(self, target: str, module: ModuleType) -> None:
-        # Nothing may be raised into the app's import. `time_the_rest` will meet the error again.
-        with suppress(Exception):
-            # A module that loads its parts lazily may have put another object in its place.
-            self._time(target, sys.modules[module.__name__])
-
-    def _time(self, target: str, module: ModuleType) -> None:
-        if name := self._untimed.get(target):
-            *path, attribute = attributes = split(target)[1]
-            _check_callable(target, find(module, attributes, target))
-            try:
-                _time_member(
-                    find(module, path, target), attribute, make_step(name, None, None, None)
-                )
-            except TypeError as error:
-                raise SetUpError(
-                    f"{target} cannot be timed: {error}. Name a function that calls it."
-                ) from None
-            self._untimed.pop(target, None)
+    for target, name in steps.items():
+        module_name = split(target)[0]
+        if module := sys.modules.get(module_name) or _script_named(module_name):
+            _time(target, name, module)
+        else:
+            check_module_exists(module_name, target)
+            hook = functools.partial(_time_after_import, target, name)
+            wrapt.register_post_import_hook(hook, module_name)
 
 
-def _step_names(targets: list[str]) -> dict[str, str]:
-    """Give each step its function's name, with as much before it as tells it from the others."""
-    choices = {}
-    for target in targets:
-        module, attributes = split(target)
-        if not attributes or not all(attributes):
-            raise SetUpError(
-                f"the step {target} needs a module, a colon and a name, as in main:predict or "
-                "main:Model.encode."
-            )
-        whole = ".".join(attributes)
-        own = whole if attributes[-1] == "__call__" else attributes[-1]
-        choices[f"{module}:{whole}"] = own, whole, f"{module}.{whole}"
-    uses = Counter(name for names in choices.values() for name in {*names})
-    return {
-        target: next((name for name in names if uses[name] == 1), target)
-        for target, names in choices.items()
-    }
+def _script_named(name: str) -> ModuleType | None:
+    """Return the main module if it has this name, as it has in `python serve.py` for `serve`."""
+    main = sys.modules["__main__"]
+    own_name = main.__spec__.name if main.__spec__ else Path(getattr(main, "__file__", "")).stem
+    return main if own_name == name else None
+
+
+def _time_after_import(target: str, name: str, module: ModuleType) -> None:
+    try:
+        # A module that loads its parts lazily may have put another object in its place.
+        _time(target, name, sys.modules[module.__name__])
+    except Exception as error:  # Nothing may be raised into the app's import.
+        warn(f"The step {name} is not timed. {error}")
+
+
+def _time(target: str, name: str, module: ModuleType) -> None:
+    *path, attribute = attributes = split(target)[1]
+    _check_callable(target, untimed := find(module, attributes, target))
+    owner = find(module, path, target)
+    try:
+        _time_member(owner, attribute, make_step(name, None, None, None))
+    except TypeError as error:
+        raise SetUpError(
+            f"{target} cannot be timed: {error}. Name a function that calls it."
+        ) from None
+    if getattr(owner, attribute) is not untimed:
+        _replace_copies(module, owner, attribute, untimed)
+
+
+def _replace_copies(module: ModuleType, owner: Any, attribute: str, untimed: Any) -> None:
+    """Update what `from lib import cached` or `predict = model.predict` left in other modules."""
+    modules = list(sys.modules.items())
+    # A module moves to the end of `sys.modules` when it has run, so its importers come after it.
+    importers = dropwhile(lambda item: item[1] is not module, modules)
+    for module_name, importer in [*importers, ("__main__", sys.modules["__main__"])]:
+        if type(importer) is not ModuleType or module_name.startswith("stepwatch."):
+            continue
+        if _is_in_the_standard_library(module_name):
+            continue
+        for name, value in list(vars(importer).items()):
+            if value is untimed and not inspect.isclass(owner):
+                setattr(importer, name, getattr(owner, attribute))
+            elif type(value) is MethodType and _is_bound(value, owner, untimed):
+                setattr(importer, name, getattr(value.__self__, attribute))
+
+
+def _is_bound(method: MethodType, owner: Any, untimed: Any) -> bool:
+    """Tell whether a method is the untimed one, of this object or of an instance of this class."""
+    if inspect.isclass(owner):
+        return method.__func__ is untimed and isinstance(method.__self__, owner)
+    return type(untimed) is MethodType and method == untimed
 
 
 def _check_callable(target: str, found: Any) -> None:
@@ -150,12 +156,17 @@ def _time_member(owner: Any, attribute: str, step: Step) -> None:
 def _refuse_the_standard_library(changed: Any) -> None:
     """Our own calls of `json.dumps`, say, would count as the app's, and recording would recurse."""
     module = changed.__name__ if inspect.ismodule(changed) else changed.__module__
-    package = str(module).partition(".")[0]
+    if _is_in_the_standard_library(str(module)):
+        raise TypeError("it is in the standard library, which Stepwatch calls too")
+
+
+def _is_in_the_standard_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return False
     # The app may have a module of the same name, such as code.py. A built-in module has no file.
     file = getattr(sys.modules.get(package), "__file__", None)
-    is_pythons = not file or file.startswith(sysconfig.get_path("stdlib"))
-    if package in sys.stdlib_module_names and is_pythons:
-        raise TypeError("it is in the standard library, which Stepwatch calls too")
+    return not file or file.startswith(sysconfig.get_path("stdlib"))
 
 
 def _time_in_place(function: Any, step: Step) -> None:

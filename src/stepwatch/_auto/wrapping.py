@@ -22,17 +22,17 @@ class _AutomaticDispatcher(Dispatcher):
     _automatic = True
 
 
-def measured(app: Any, recorder: Recorder | None, options: dict[str, Any]) -> tuple[ASGIApp, str]:
+def measured(app: Any, options: dict[str, Any]) -> tuple[ASGIApp, str]:
     """Return the app to serve, and the rest of a sentence about it for the user.
 
     Args:
-        recorder: The newest that the app has made, if any.
         options: Keywords for `instrument`, from the variables of the same names.
     """
     if _measures_itself(app):
         for option in options:
             warn(f"STEPWATCH_{option.upper()} is ignored. Set {option}= in the app's own code.")
         return app, "has Stepwatch already, and keeps its own options."
+    recorder = Recorder._newest  # One that the app has made, if any.
     mounts = [route for route in _routes(app) if _measures_itself(getattr(route, "app", None))]
     if recorder and not mounts:
         options = options | {"recorder": recorder}

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _run_command(options: Namespace, uvicorn_arguments: list[str]) -> int:
+def _run_command(options: Namespace, server_arguments: list[str]) -> int:
     """Each command is imported only here, so that the others need none of its packages."""
     if options.command in ("dashboard", "rules"):
         from .. import _monitoring
@@ -44,7 +44,7 @@ def _run_command(options: Namespace, uvicorn_arguments: list[str]) -> int:
         _require_extra("run", "rich", "numpy", "click", "uvicorn")
         from .run import run
 
-        run(options, uvicorn_arguments)
+        run(options, server_arguments)
         return 0
     _require_extra("the report", "rich", "numpy", "jinja2")
     from .compare import compare

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
@@ -10,14 +11,17 @@ from .._report.read.selection import parse_moment
 
 
 def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
-    """Return the options, and for `run`, the arguments that are uvicorn's."""
+    """Return the options, and for `run`, the arguments that are the server's."""
     parser = _parser()
-    options, others = parser.parse_known_args(argv)
+    given = list(sys.argv[1:] if argv is None else argv)
+    # What follows `--` is the server's, even if it looks like an option of ours.
+    end = given.index("--") if given[:1] == ["run"] and "--" in given else len(given)
+    options, others = parser.parse_known_args(given[:end])
     if options.command == "compare" and not options.after and others and others[0][:1] != "-":
         options.after = others.pop(0)  # argparse gives up on AFTER if an option comes before it.
     if others and options.command != "run":
         parser.error(f"unrecognized arguments: {' '.join(others)}")
-    return options, others
+    return options, others + given[end:]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -126,12 +130,13 @@ def _add_run(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add = add_parser(
         "run",
         help="serve an app with no edit to it, and say why it was slow when it stops",
-        usage="stepwatch run APP [--step STEP]... [--log FILE] [--model-name NAME] "
-        "[-- uvicorn's arguments]",
+        usage="stepwatch run [OPTIONS] APP [uvicorn's arguments]\n"
+        "       stepwatch run [OPTIONS] -- COMMAND [its arguments]",
         description="Serve an ASGI app, such as main:app, with request ids, metrics and diagnosis, "
-        "and print the report when it stops.",
-        epilog="Every other argument goes to uvicorn, such as --port 8001, --workers 4, --reload "
-        "or --factory.",
+        "and print the report when it stops. Or do so for any command that serves one under "
+        "uvicorn, hypercorn or gunicorn, such as: stepwatch run -- python serve.py",
+        epilog="With APP, every other argument goes to uvicorn, such as --port 8001, --workers 4, "
+        "--reload or --factory.",
         allow_abbrev=False,
     ).add_argument
     add(

@@ -1,15 +1,19 @@
-"""`stepwatch run`: serves an app under uvicorn, and prints the report when that stops."""
+"""`stepwatch run`: runs a server with its app instrumented, and prints the report when it stops.
+
+`_auto/startup/sitecustomize.py` does the instrumenting. An app's name stands for uvicorn's command.
+"""
 
 import errno
 import os
+import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
+import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,51 +21,110 @@ import click
 import uvicorn
 
 from .._auto import channel
+from .._auto.names import SetUpError, step_names
+from .._auto.settings import writable_log
 from .._report.errors import CommandError
 from .._report.findings import examine
 from .._report.formatting import printable
 from .._report.read.reader import LineReader
-from .._report.read.sources import file_lines
 from .._report.views import terminal
 from .._report.views.report import report_document
+from .inbox import Inbox
+from .server import ServerProcess
 
-MAX_LOG_BYTES = 16 * 2**20
-_POLL_SECONDS = 0.1
+# How long workers get to stop if they outlive the command. It is gunicorn's default too.
+_GRACE_SECONDS = 30
 
 
-def run(options: Namespace, uvicorn_arguments: list[str]) -> None:
-    """Run the command. `uvicorn_arguments` include the app's name."""
+def run(options: Namespace, arguments: list[str]) -> None:
+    """Run the command. `arguments` are uvicorn's with the app's name, or `--` and a command."""
     if os.name != "posix":
         raise CommandError("run needs Linux or macOS. Here, serve stepwatch.auto:app instead.")
-    arguments = [each for each in uvicorn_arguments if each != "--"]
-    settings = _uvicorn_settings(arguments)
-    _check_port(settings)
-    variables = {
-        "STEPWATCH_APP": settings["app"].removesuffix("()") + "()" * settings["factory"],
-        "STEPWATCH_DIAGNOSE": "1",
-        "STEPWATCH_STEPS": ",".join(options.step),
-        "STEPWATCH_LOG": options.log,
-        "STEPWATCH_MODEL_NAME": options.model_name,
-    }
-    if options.log and os.path.isfile(options.log) and os.path.getsize(options.log):
-        _say(f"{options.log} is not empty. This run is added to it, and is reported alone.")
-    server = _UvicornProcess()
+    variables = _variables(options)
+    command, app = (arguments[1:], None) if _is_a_command(arguments) else _uvicorn(arguments)
+    server, reader = ServerProcess(), LineReader()
     # Signals are ours until the report is out, so that one Ctrl-C too many does not lose it.
-    with server.taking_signals():
-        with tempfile.TemporaryDirectory(prefix="stepwatch-run-") as directory:
-            log = _TemporaryLog(Path(directory, channel.LOG))
-            given = {key: value for key, value in variables.items() if value}
-            with server.running(arguments, given | {channel.VARIABLE: directory}):
-                status = _follow(server, Path(directory), log)
-            log.read_the_rest()
+    with server.taking_signals(), tempfile.TemporaryDirectory(prefix="stepwatch-run-") as directory:
+        pipe = Path(directory, "pipe")
+        with (
+            closing(Inbox(pipe, partial(reader.read, "the log"))) as inbox,
+            server.running(command, channel.environment(pipe, variables, app), pipe.parent),
+        ):
+            status = _follow(server, inbox)
         if status and not status.loaded:
             print(status.details, end="", file=sys.stderr)
             raise CommandError(status.message)
-        failed = not server.stop_signals and server.process.returncode != 0
-        if not _report(log.reader, options) and not failed:
-            _say("No request finished, so there is no report. Health checks and docs do not count.")
-    if failed:
+        has_report = _report(reader, options)
+    if server.process.returncode and not server.stop_signals:
         raise CommandError(f"the server failed, with exit status {server.process.returncode}.")
+    if not (status or app):
+        raise CommandError(
+            f"{command[0]} served no ASGI app that could be measured. That takes uvicorn, "
+            "hypercorn or gunicorn's ASGI worker, in a Python that has Stepwatch and reads "
+            "PYTHONPATH. For another server, serve stepwatch.auto:app."
+        )
+    if not has_report:
+        _say("No request finished, so there is no report. Health checks and docs do not count.")
+
+
+def _variables(options: Namespace) -> dict[str, str]:
+    """Check our options, and name each as the STEPWATCH_ variable that it takes the place of."""
+    try:
+        step_names(steps := ",".join(options.step))
+        log = str(writable_log(options.log)) if options.log else ""
+    except SetUpError as error:
+        raise CommandError(str(error)) from None
+    if options.log and os.path.isfile(options.log) and os.path.getsize(options.log):
+        _say(f"{options.log} is not empty. This run is added to it, and is reported alone.")
+    return {"DIAGNOSE": "1", "STEPS": steps, "LOG": log, "MODEL_NAME": options.model_name or ""}
+
+
+def _is_a_command(arguments: list[str]) -> bool:
+    """Tell `-- python serve.py` from `-- main:app --port 80`, which are uvicorn's arguments."""
+    if len(arguments) < 2 or arguments[0] != "--":
+        return False
+    first = arguments[1]
+    is_uvicorns = first.startswith("-") or ":" in first or os.path.isfile(f"{first}.py")
+    return bool(shutil.which(first)) or not (is_uvicorns or first.endswith(".py"))
+
+
+def _uvicorn(arguments: list[str]) -> tuple[list[str], str]:
+    """Return uvicorn's command, and the app's name in it."""
+    arguments = [each for each in arguments if each != "--"]
+    settings = _uvicorn_settings(arguments)
+    _check_port(settings)
+    factory = ["--factory"] if settings["app"].endswith("()") else []
+    # With -P, the current directory is on the path just as it is for the `uvicorn` script.
+    return [sys.executable, "-P", "-m", "uvicorn", *arguments, *factory], settings["app"]
+
+
+def _follow(server: ServerProcess, inbox: Inbox) -> channel.Status | None:
+    """Wait until the command and its workers have stopped, and return the first status.
+
+    The later ones decide nothing, so that a bad edit under `--reload` does not end the run.
+    """
+    first, deadline = None, None
+    while inbox.has_writers and (deadline is None or time.monotonic() < deadline):
+        if deadline is None and server.process.poll() is not None:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            if inbox.has_other_writers():  # As when a shell is stopped, and passes no signal on.
+                server.signal_all(signal.SIGTERM)
+        for status in inbox.receive():
+            if first is None:
+                first = status
+                _announce(server, status)
+            elif first.loaded and not status.loaded:
+                print(status.details, end="", file=sys.stderr)
+                _say(status.message)
+    return first
+
+
+def _announce(server: ServerProcess, status: channel.Status) -> None:
+    if status.loaded:
+        _say(status.message)
+        _say("Send it some requests, and then press Ctrl-C to see where their time went.")
+    else:
+        server.signal_all(signal.SIGTERM)
 
 
 def _report(reader: LineReader, options: Namespace) -> bool:
@@ -84,11 +147,14 @@ def _uvicorn_settings(arguments: list[str]) -> dict[str, Any]:
     try:
         return uvicorn.main.make_context("uvicorn", list(arguments)).params
     except click.MissingParameter:
-        raise CommandError("name the app to serve, as in: stepwatch run main:app") from None
-    except click.ClickException as error:
         raise CommandError(
-            f"{error.format_message().rstrip('.')}. See stepwatch run --help."
+            "name the app to serve, as in `stepwatch run main:app`, or a command, as in "
+            "`stepwatch run -- python serve.py`."
         ) from None
+    except click.ClickException as error:
+        message = error.format_message().rstrip(".")
+        hint = "" if isinstance(error, click.BadParameter) else " A command needs -- before it."
+        raise CommandError(f"{message}.{hint} See stepwatch run --help.") from None
     except click.exceptions.Exit as error:  # It has printed its version.
         raise SystemExit(error.exit_code) from None
 
@@ -108,98 +174,6 @@ def _check_port(settings: dict[str, Any]) -> None:
             raise CommandError(
                 f"port {port} is in use. Stop the server there, or add --port {port + 1}"
             ) from None
-
-
-class _UvicornProcess:
-    """uvicorn's process. It has a session of its own, so that it gets each Ctrl-C once, from us."""
-
-    process: subprocess.Popen[bytes]
-    stop_signals = 0
-    _is_running = False
-
-    @contextmanager
-    def running(self, arguments: list[str], variables: dict[str, str]) -> Iterator[None]:
-        their_end, our_end = os.pipe()
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.server", str(their_end), *arguments],
-            env=os.environ | variables,
-            pass_fds=[their_end],
-            start_new_session=True,
-        )
-        os.close(their_end)
-        self._is_running = True
-        try:
-            yield
-        finally:
-            self.process.terminate()
-            self.process.wait()
-            self._is_running = False
-            os.close(our_end)
-
-    @contextmanager
-    def taking_signals(self) -> Iterator[None]:
-        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
-            numbers.append(signal.SIGHUP)
-        handlers = {number: signal.signal(number, self._stop) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-
-    def _stop(self, number: int, frame: object) -> None:
-        """Stop it gracefully at first. uvicorn hurries at a second Ctrl-C, and a third kills it."""
-        if not self._is_running:
-            return
-        self.stop_signals += 1
-        with suppress(OSError):  # It has just ended.
-            if self.stop_signals >= 3:
-                os.killpg(self.process.pid, signal.SIGKILL)
-            elif number == signal.SIGINT:
-                os.killpg(self.process.pid, number)  # As a terminal does.
-            else:
-                self.process.terminate()
-
-
-def _follow(
-    server: _UvicornProcess, directory: Path, log: "_TemporaryLog"
-) -> channel.Status | None:
-    """Wait until the server has stopped, or has failed to load the app."""
-    status, is_running = None, True
-    while is_running and (status is None or status.loaded):
-        with suppress(subprocess.TimeoutExpired):
-            server.process.wait(_POLL_SECONDS)
-            is_running = False
-        if not status and (status := channel.receive(directory)) and status.loaded and is_running:
-            _say(status.message)
-            _say("Send it some requests, and then press Ctrl-C to see where their time went.")
-        log.keep_small()
-    return status
-
-
-class _TemporaryLog:
-    """The workers' log. Old pieces are added up and then deleted, so that it stays small."""
-
-    def __init__(self, path: Path) -> None:
-        self.reader = LineReader()
-        self._current, self._previous = path, path.with_suffix(".previous")
-
-    def keep_small(self) -> None:
-        with suppress(FileNotFoundError):
-            if self._current.stat().st_size > MAX_LOG_BYTES:
-                # A worker may be about to write to the piece that is renamed, so it is read later.
-                self._read(self._previous)
-                self._current.rename(self._previous)
-
-    def read_the_rest(self) -> None:
-        self._read(self._previous)
-        self._read(self._current)
-
-    def _read(self, piece: Path) -> None:
-        if piece.exists():
-            self.reader.read("the log", file_lines(str(piece), [], lambda lines, done: None))
-            piece.unlink()
 
 
 def _say(message: str) -> None:

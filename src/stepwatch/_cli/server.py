@@ -1,33 +1,75 @@
-"""The process that `stepwatch run` starts: uvicorn, with `stepwatch.auto` in place of the app.
-
-Its arguments are the descriptor of a pipe that the command holds open, and then uvicorn's.
-"""
+"""The server's processes, as `stepwatch run` starts, signals and stops them."""
 
 import os
-import shutil
 import signal
+import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-import uvicorn
+from .._report.errors import CommandError
 
-from .._auto import channel
-from .._runtime import start_thread
+# If we are killed, this process sees the end of its input, and leaves no server or pipe behind.
+# A thread in the server could do that too, but an app that forks or patches threads would notice.
+_WATCHDOG = """
+import os, shutil, signal, sys
+sys.stdin.read()
+shutil.rmtree(sys.argv[2], ignore_errors=True)
+os.killpg(int(sys.argv[1]), signal.SIGTERM)
+"""
 
 
-def _stop_with_the_command(pipe: int) -> None:
-    """If the command is killed, leave neither a server nor a log behind."""
-    os.read(pipe, 1)
-    shutil.rmtree(os.environ[channel.VARIABLE], ignore_errors=True)
-    os.kill(os.getpid(), signal.SIGTERM)
+class ServerProcess:
+    """The command that serves. It has a session of its own, so it gets each Ctrl-C once."""
 
+    process: subprocess.Popen[bytes]
+    stop_signals = 0
+    _is_running = False
 
-if __name__ == "__main__":  # Each of uvicorn's workers imports this module too.
-    start_thread("command", _stop_with_the_command, int(sys.argv[1]))
-    context = uvicorn.main.make_context("uvicorn", sys.argv[2:])
-    # uvicorn calls a factory while the event loop is running, and the app's may need that.
-    is_factory = context.params["factory"]
-    context.params["app"] = "stepwatch._auto:load_or_exit" if is_factory else "stepwatch.auto:app"
-    try:
-        uvicorn.main.invoke(context)
-    except KeyboardInterrupt:  # The app was still being imported.
-        sys.exit(130)
+    @contextmanager
+    def running(
+        self, command: list[str], environment: dict[str, str], directory: Path
+    ) -> Iterator[None]:
+        try:
+            # It gets the descriptors that we were given, for uvicorn's --fd. Ours close on exec.
+            self.process = subprocess.Popen(
+                command, env=environment, close_fds=False, start_new_session=True
+            )
+        except OSError as error:
+            raise CommandError(f"cannot run {command[0]}: {error.strerror}.") from None
+        self._is_running = True
+        watch = [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(self.process.pid), str(directory)]
+        with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
+            yield  # After an exception, the watchdog stops the server.
+            self._is_running = False
+            watchdog.kill()
+
+    @contextmanager
+    def taking_signals(self) -> Iterator[None]:
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            numbers.append(signal.SIGHUP)
+        handlers = {number: signal.signal(number, self._stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def signal_all(self, number: int) -> None:
+        """Signal the command and its children, as a terminal does."""
+        with suppress(OSError):  # All have just ended.
+            os.killpg(self.process.pid, number)
+
+    def _stop(self, number: int, frame: object) -> None:
+        """Stop it gracefully at first. uvicorn hurries at a second Ctrl-C, and a third kills it."""
+        if not self._is_running:
+            return
+        self.stop_signals += 1
+        if self.stop_signals >= 3:
+            self.signal_all(signal.SIGKILL)
+        elif number == signal.SIGINT:
+            self.signal_all(number)
+        else:
+            self.process.terminate()

@@ -3,12 +3,14 @@
 import io
 import json
 import re
+import time
 from collections import defaultdict
 from contextlib import redirect_stdout
 from functools import cache
 from string import Template
 
 from stepwatch._cli import main
+from support import eventually
 
 
 @cache
@@ -51,3 +53,13 @@ def options_of(query, variable, native=False, **chosen):
     call = filled(board(native)[1][variable]["query"], **chosen)
     selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", call).groups()
     return query("", api=f"label/{label}/values", **{"match[]": selector})
+
+
+def moment(queries, promql):
+    """Return a recent time at which this holds in each Prometheus, and no scrape is under way."""
+
+    def holds():
+        at = round(time.time() - 0.4, 3)
+        return all(query(promql, time=at) for query in queries) and at
+
+    return eventually(holds)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from monitoring.board import filled, options_of, printed, shown
+from monitoring.board import filled, moment, options_of, printed, shown
 from support import EXAMPLES, eventually, prometheus, uvicorn
 
 BOARD = json.loads(printed("dashboard"))
@@ -50,7 +50,11 @@ def query(tmp_path_factory):
             started = {"x-request-start": f"t={time.time() - 0.1:.3f}"}
             blocking.client.post("/blocking", headers=started).raise_for_status()
             eventually(lambda n=5 * rounds: query(f"sum(ts_inference_requests_total) == {n}"))
-        yield query
+        # On a busy machine a later scrape may time out, which makes its target's series stale.
+        complete = (
+            "sum(ts_inference_requests_total) == 15 and count(stepwatch_gc_pause_seconds_sum)"
+        )
+        yield partial(query, time=moment([query], complete))
 
 
 @pytest.mark.server
@@ -119,7 +123,7 @@ def test_every_metric_that_the_rules_read_or_record_has_data(query):
     names = set(re.findall(r"[\w:]*stepwatch_[\w:]+", text))
     assert {"stepwatch_dropped_total", "model:stepwatch_requests:rate5m"} <= names
     for name in names:
-        eventually(lambda name=name: query(f"{name} >= 0"), 10)
+        eventually(lambda name=name: query(f"{name} >= 0", time=time.time()), 10)
 
 
 def test_panels_use_the_chosen_data_source_and_do_not_overlap():

@@ -8,11 +8,12 @@ from functools import partial
 import pytest
 import yaml
 
-from monitoring.board import board, options_of, printed, shown
+from monitoring.board import board, moment, options_of, printed, shown
 from stepwatch import configure, instrument, queued, report_tokens, step
+from stepwatch._diagnosis.loops import TICK_SECONDS
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.testing import FakeClock
-from support import answer, call, eventually, free_port, prometheus
+from support import answer, call, free_port, prometheus
 
 pytestmark = pytest.mark.server
 BOTH = pytest.mark.parametrize("native", [False, True], ids=["classic", "native"])
@@ -34,6 +35,7 @@ def traffic(recorder, clock):
     async def send_all(app):
         for query in [""] * 60 + ["fail"] * 20:
             await call(app, "POST", f"/v1/models/m:predict?{query}")
+        await asyncio.sleep(2 * TICK_SECONDS)  # The loop's timer reads the thread pools.
 
     for seconds in (4, 6):
         with step("load", model_name="m"):
@@ -47,14 +49,9 @@ class Watched:
     def __init__(self, queries):
         self.queries = queries
 
-    def moment(self, promql):
-        """Return a recent time at which this holds in both. No scrape then is still under way."""
-
-        def holds():
-            at = round(time.time() - 0.4, 3)
-            return all(query(promql, time=at) for query in self.queries) and at
-
-        return eventually(holds)
+    def after_a_scrape(self):
+        """Return a time by which both have finished a scrape that begins after this call."""
+        return moment(self.queries, f"timestamp(stepwatch_dropped_total) > {time.time()}")
 
     def panel(self, native, title, start=None, end=None):
         start, end = start or self.start, end or self.end
@@ -72,9 +69,11 @@ def watched(tmp_path_factory):
         prometheus(folder(), url, flags=["--enable-feature=native-histograms"]) as native,
     ):
         watched = Watched([classic, native])
-        watched.start = watched.moment("up == 1")
+        watched.start = moment(watched.queries, "up == 1")
+        # A series that is older than the window has a rate only if the window holds two scrapes.
+        watched.after_a_scrape()
         traffic(recorder, clock)
-        watched.end = watched.moment("ts_inference_requests_total == 80")
+        watched.end = watched.after_a_scrape()
         yield watched
 
 
@@ -93,7 +92,7 @@ def test_the_first_errors_and_steps_count(watched, native):
 
 @BOTH
 def test_they_count_for_one_window_only(watched, native):
-    later = watched.moment(f"timestamp(up) > {watched.end + 0.6}")
+    later = moment(watched.queries, f"timestamp(up) > {watched.end + 0.6}")
     rates = watched.panel(native, "Requests by outcome", watched.end, later)
     assert not any(rates.values())
 
@@ -101,8 +100,11 @@ def test_they_count_for_one_window_only(watched, native):
 @pytest.mark.parametrize("title", board()[0])
 def test_a_native_panel_agrees_with_the_classic_one(watched, title):
     classic, native = (watched.panel(native, title) for native in (False, True))
-    # These go on changing, and the two scrape at different moments.
-    if title not in ("Event loop lag", "Thread pools", "Time paused by the garbage collector"):
+    if title in ("Thread pools", "Dropped, folded or failed"):
+        assert classic
+    # The collector goes on pausing between the two servers' scrapes. The lag has too few samples
+    # for a classic quantile to come near.
+    if title not in ("Event loop lag", "Time paused by the garbage collector"):
         has_quantiles = "histogram_quantile" in board()[0][title]["targets"][0]["expr"]
         assert native == pytest.approx(classic, rel=0.5 * has_quantiles, abs=1e-3, nan_ok=True)
 

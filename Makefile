@@ -10,16 +10,27 @@ unexport PYTHONDONTWRITEBYTECODE
 # Tests with servers mostly wait, so several files run at once.
 JOBS ?= 4
 
-.PHONY: demo test test-quick lint test-integrations test-model-servers test-oldest bench soak
+# The folders or files to test. Empty means all of `tests` but the integrations and model servers.
+TESTS ?=
+
+.PHONY: demo test test-parallel test-realtime test-quick lint test-integrations test-model-servers \
+	test-oldest bench soak
 
 demo: $(VENV)/demo.installed
 	@$(BIN)/python docs/examples/demo.py
 
-test: $(VENV)/test.installed
-	$(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
+# Tests that depend on the real clock or on a free core run after the others, one at a time.
+test:
+	$(MAKE) --no-print-directory --keep-going -j1 test-parallel test-realtime
+
+test-parallel: $(VENV)/test.installed
+	$(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -m 'not realtime' $(TESTS)
+
+test-realtime: $(VENV)/test.installed
+	$(BIN)/python -m pytest -q -m realtime $(TESTS)
 
 test-quick: $(VENV)/test.installed
-	$(BIN)/python -m pytest -q -m 'not server and not large'
+	$(BIN)/python -m pytest -q -m 'not server and not large and not realtime' $(TESTS)
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
@@ -27,8 +38,8 @@ lint: $(VENV)/test.installed
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
-test-integrations: $(VENV)/test.installed
-	$(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile tests/integrations
+test-integrations:
+	$(MAKE) --no-print-directory test TESTS=tests/integrations
 
 # Not in CI, because they take minutes. They run on Linux, in a network that has only loopback.
 SERVER_VENV ?= .venv

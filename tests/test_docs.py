@@ -20,8 +20,14 @@ def blocks(page):
     return [code for marked, code in found if not marked]
 
 
+def case_of(name):
+    """An example that forbids blocking fails if a busy machine holds its loop."""
+    is_timed = any("forbid_blocking(" in code for code in blocks(PAGES[name]))
+    return pytest.param(name, marks=[pytest.mark.realtime] if is_timed else [])
+
+
 @pytest.mark.server
-@pytest.mark.parametrize("name", sorted(name for name, page in PAGES.items() if blocks(page)))
+@pytest.mark.parametrize("name", [case_of(name) for name in sorted(PAGES) if blocks(PAGES[name])])
 def test_a_pages_examples_run(name, tmp_path):
     calls = "\n[value() for name, value in list(globals().items()) if name.startswith('test_')]\n"
     result = run_script(tmp_path, "\n".join(blocks(PAGES[name])) + calls)
@@ -52,6 +58,7 @@ def test_nothing_says_to_install_the_package_by_its_name():
 
 
 @pytest.mark.server
+@pytest.mark.realtime
 def test_the_demo():
     command = [sys.executable, EXAMPLES / "demo.py"]
     output = subprocess.run(command, capture_output=True, text=True, timeout=240, check=True).stdout

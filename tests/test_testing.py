@@ -55,6 +55,7 @@ async def blocks_or_awaits(scope, receive, send):
     await answer(send)
 
 
+@pytest.mark.realtime
 def test_forbid_blocking_names_the_line_that_blocks():
     app, line = instrument(blocks_or_awaits), hold_the_loop.__code__.co_firstlineno + 1
     with forbid_blocking(app, max_seconds=0.3):

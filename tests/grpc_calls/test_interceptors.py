@@ -414,6 +414,7 @@ def test_a_client_that_leaves_in_mid_upload_fails_no_step(serve, seen):
 
 
 @only_threads
+@pytest.mark.realtime
 def test_the_wait_for_a_thread_counts_also_if_the_client_leaves_meanwhile(serve, style, seen):
     arrivals, release = queue.SimpleQueue(), threading.Event()
 
@@ -444,6 +445,7 @@ def test_the_wait_for_a_thread_counts_also_if_the_client_leaves_meanwhile(serve,
     assert by_id["waits"].causes[0].cause == "thread_pool"
 
 
+@pytest.mark.realtime
 def test_diagnosis_names_the_handlers_function(serve, style, seen):
     def fetch_features(messages, context):
         time.sleep(0.15)

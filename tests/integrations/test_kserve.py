@@ -58,6 +58,7 @@ def predict(server, **options):
 
 
 @pytest.mark.server
+@pytest.mark.realtime
 def test_one_worker_agrees_with_kserves_own_histograms(kserve_python, tmp_path):
     tensor = {"name": "x", "shape": [1], "datatype": "INT32", "data": [21]}
     with kserve(kserve_python, tmp_path) as (server, address):

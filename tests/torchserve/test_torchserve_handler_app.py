@@ -706,6 +706,7 @@ async def test_a_misspelled_key_in_the_yaml_gets_a_warning(caplog):
 
 
 @pytest.mark.server
+@pytest.mark.realtime
 async def test_diagnosis_tells_the_queue_from_the_handlers_own_code(seen):
     class Sleepy(Stateful):
         def inference(self):

@@ -386,6 +386,7 @@ FORK_AND_JOIN = """
 
 @pytest.mark.server
 @pytest.mark.parametrize("state", ["hung", "down"])
+@pytest.mark.realtime
 def test_a_lost_collector_does_not_hold_up_a_child_that_a_request_joins(collector, run, state):
     collector.answering.clear()
     if state == "down":

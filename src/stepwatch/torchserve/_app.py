@@ -187,8 +187,9 @@ class _InferenceApi:
             return json_reply(200)
         set_model(name, version)
 
+        headers = dict(request.headers.items())
         try:
-            fields = await self._read_fields(request, query)
+            fields = await self._read_fields(request, headers.get("content-type", ""), query)
         except ClientDisconnect:
             return _reply_to_nobody()
         except ValueError as error:
@@ -196,7 +197,7 @@ class _InferenceApi:
         if fields is None:
             return Response(status_code=413)
 
-        job = Job(fields, {**dict(request.headers.items()), **added_headers})
+        job = Job(fields, headers | added_headers)
         self._worker.submit(job)
         try:
             first, more = await _next_reply(
@@ -221,7 +222,9 @@ class _InferenceApi:
             raise RuntimeError("The handler failed in the middle of a stream.")
         yield bytes(chunk.body)
 
-    async def _read_fields(self, request: Request, query: bytes) -> dict[str, Field] | None:
+    async def _read_fields(
+        self, request: Request, content_type: str, query: bytes
+    ) -> dict[str, Field] | None:
         """Return the fields of the query and of a form, or None if the body is too large.
 
         A body that is no form is the field `body`.
@@ -231,10 +234,9 @@ class _InferenceApi:
             body += chunk
             if len(body) > self._options.max_request_bytes:
                 return None
-        content_type = request.headers.get("content-type", "")
-        if media_type(content_type).lower() in FORM_TYPES:
+        if (kind := media_type(content_type)).lower() in FORM_TYPES:
             return fields | await asyncio.to_thread(parse_form, content_type, bytes(body))
-        return fields | {"body": Field(media_type(content_type), body)}
+        return fields | {"body": Field(kind, body)}
 
 
 async def _next_reply(job: Job, *watchers: _Watcher) -> tuple[Response, bool]:
@@ -244,7 +246,7 @@ async def _next_reply(job: Job, *watchers: _Watcher) -> tuple[Response, bool]:
         _WATCH_AFTER_SECONDS, lambda: tasks.extend(asyncio.create_task(w(job)) for w in watchers)
     )
     try:
-        return await job.replies.get()
+        return await job.next_reply()
     finally:
         timer.cancel()
         for task in tasks:

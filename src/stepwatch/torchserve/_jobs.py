@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 
 from starlette.responses import Response
@@ -19,7 +20,6 @@ class Job:
 
     Attributes:
         id: The request's id as the handler knows it.
-        replies: What the worker sends back, each with whether more follows, as in a stream.
         failed: Whether the last reply is an error of the server's, and not the handler's result.
     """
 
@@ -30,14 +30,23 @@ class Job:
         [self.id] = current_handler_ids() or [new_uuid()]  # An excluded path has no request.
         self.ticket = enqueue()
         self.queued_at = time.monotonic()
-        self.replies: asyncio.Queue[tuple[Response, bool]] = asyncio.Queue()
         self.failed = False
         self._loop = asyncio.get_running_loop()
+        self._replies: deque[tuple[Response, bool]] = deque()
+        self._has_reply = asyncio.Event()  # An `asyncio.Queue` costs more to make.
+
+    async def next_reply(self) -> tuple[Response, bool]:
+        """Wait for a reply, and return it with whether more follows, as in a stream."""
+        while not self._replies:
+            self._has_reply.clear()
+            await self._has_reply.wait()
+        return self._replies.popleft()
 
     def send(self, reply: Response, more: bool = False) -> None:
         """Pass a reply to the request's task, from any thread."""
+        self._replies.append((reply, more))
         with suppress(RuntimeError):  # The server has stopped, and its loop is closed.
-            self._loop.call_soon_threadsafe(self.replies.put_nowait, (reply, more))
+            self._loop.call_soon_threadsafe(self._has_reply.set)
 
     def fail(self, status: int, message: str, kind: str = "InternalServerException") -> None:
         """Send an error as the reply."""
@@ -56,12 +65,13 @@ class JobQueue:
     def __init__(self, batch_size: int, batch_delay_seconds: float) -> None:
         self._batch_size, self._delay = batch_size, batch_delay_seconds
         self._jobs: list[Job] = []
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()  # Taking it directly costs less than through the condition.
+        self._changed = threading.Condition(self._lock)
         self._is_closed = False
 
     def put(self, job: Job, limit: int) -> bool:
         """Add a job unless `limit` jobs wait already, and tell whether it was added."""
-        with self._changed:
+        with self._lock:
             if len(self._jobs) >= limit:
                 return False
             self._jobs.append(job)
@@ -70,7 +80,7 @@ class JobQueue:
 
     def withdraw(self, job: Job) -> bool:
         """Take a job out, and tell whether it was still waiting."""
-        with self._changed:
+        with self._lock:
             if is_waiting := job in self._jobs:
                 self._jobs.remove(job)
             return is_waiting
@@ -80,18 +90,22 @@ class JobQueue:
 
         It returns no jobs only once the queue is closed and empty.
         """
-        with self._changed:
-            while self._changed.wait_for(lambda: self._jobs or self._is_closed):
-                self._changed.wait_for(
-                    lambda: len(self._jobs) >= self._batch_size or self._is_closed, self._delay
-                )
-                if self._jobs or self._is_closed:  # Otherwise, all were withdrawn meanwhile.
+        with self._lock:
+            while not self._is_full_or_closed():
+                if not self._jobs:
+                    self._changed.wait()
+                    continue
+                self._changed.wait_for(self._is_full_or_closed, self._delay)
+                if self._jobs:  # Otherwise, all were withdrawn meanwhile.
                     break
             jobs, self._jobs = self._jobs[: self._batch_size], self._jobs[self._batch_size :]
             return jobs
 
+    def _is_full_or_closed(self) -> bool:
+        return len(self._jobs) >= self._batch_size or self._is_closed
+
     def set_closed(self, is_closed: bool) -> None:
         """Close the queue, which ends the waits in `take_batch`, or open it again."""
-        with self._changed:
+        with self._lock:
             self._is_closed = is_closed
             self._changed.notify()

@@ -34,7 +34,7 @@ _STOP_SECONDS = 5
 class _HandlerCall:
     """A call into the handler's code that has not returned yet."""
 
-    purpose: str  # Completes "The model did not ...", in a warning.
+    jobs: list[Job]  # Empty while the handler loads.
     timeout_seconds: int
     last_progress: float  # When it began, or last sent a chunk of a stream.
     was_reported: bool = False
@@ -70,9 +70,7 @@ class Worker:
             hide_variables(self._options.hidden_variables)
             self._loaded = Future()
             self._loaded.set_running_or_notify_cancel()
-            self._call = _HandlerCall(
-                "load", self._options.startup_timeout_seconds, time.monotonic()
-            )
+            self._call = _HandlerCall([], self._options.startup_timeout_seconds, time.monotonic())
             self._thread = start_thread("handler", self._run)
 
     async def wait_until_loaded(self) -> None:
@@ -125,8 +123,9 @@ class Worker:
         seconds = call.last_progress + call.timeout_seconds - time.monotonic()
         if seconds <= 0 and not call.was_reported:
             call.was_reported = True
+            purpose = f"answer {_named(call.jobs)}" if call.jobs else "load"
             warn(
-                f"The model {self._context.model_name!r} did not {call.purpose} within "
+                f"The model {self._context.model_name!r} did not {purpose} within "
                 f"{call.timeout_seconds} s. Until that call returns, requests are refused and "
                 "/ping says Unhealthy. Restart the server, or raise the timeout."
             )
@@ -185,30 +184,20 @@ class Worker:
 
     def _serve(self, jobs: list[Job]) -> None:
         """Run a batch, and answer each of its jobs."""
-        requests = f"the requests {', '.join(logged_id(job.id) for job in jobs)}"
-        try:
-            with (
-                self._under_response_timeout(f"answer {requests}") as call,
-                self._reporting_thread_time(),
-                batch(job.ticket for job in jobs),
-            ):
-                replies = self._predict(jobs, call)
-        except BaseException as error:  # Even `sys.exit()` must not leave the queue unserved.
-            warn(f"The model {self._context.model_name!r} failed for {requests}.", error)
-            _fail(jobs, error)
-        else:
-            for job, reply in zip(jobs, replies, strict=True):
-                job.send(reply)
-
-    @contextmanager
-    def _under_response_timeout(self, purpose: str) -> Iterator[_HandlerCall]:
         self._call = call = _HandlerCall(
-            purpose, self._options.response_timeout_seconds, time.monotonic()
+            jobs, self._options.response_timeout_seconds, time.monotonic()
         )
         try:
-            yield call
-        finally:
+            with self._reporting_thread_time(), batch(job.ticket for job in jobs):
+                replies = self._predict(jobs, call)
+        except BaseException as error:  # Even `sys.exit()` must not leave the queue unserved.
             self._call = None
+            warn(f"The model {self._context.model_name!r} failed for {_named(jobs)}.", error)
+            _fail(jobs, error)
+        else:
+            self._call = None  # Before the replies, since a client may send its next at once.
+            for job, reply in zip(jobs, replies, strict=True):
+                job.send(reply)
 
     @contextmanager
     def _reporting_thread_time(self) -> Iterator[None]:
@@ -221,7 +210,7 @@ class Worker:
             self._exporter.report_worker_thread_time(own_seconds)
 
     def _predict(self, jobs: list[Job], call: _HandlerCall) -> list[Response]:
-        context, jobs_by_id = self._context, {job.id: job for job in jobs}
+        context = self._context
 
         def send_chunks(message: bytes) -> None:
             call.last_progress = time.monotonic()
@@ -229,9 +218,9 @@ class Worker:
             if status != 200:  # As in TorchServe, the whole batch fails, and the handler goes on.
                 _fail(jobs, PredictionException(text, status))
                 return
-            for request_id, chunk in chunks.items():
-                job = jobs_by_id[request_id]
-                job.send(self._reply(job, chunk), more=True)
+            for job in jobs:
+                if job.id in chunks:
+                    job.send(self._reply(job, chunks[job.id]), more=True)
 
         context.request_ids = dict(enumerate(job.id for job in jobs))
         context.request_processor = [job.processor for job in jobs]
@@ -272,6 +261,10 @@ def _gpu_id(config: dict[str, Any]) -> int | None:
     if torch and torch.cuda.is_available() and str(config.get("deviceType")).lower() != "cpu":
         return int((config.get("deviceIds") or [0])[0])
     return None
+
+
+def _named(jobs: list[Job]) -> str:
+    return f"the requests {', '.join(logged_id(job.id) for job in jobs)}"
 
 
 def _fail(jobs: list[Job], error: BaseException) -> None:

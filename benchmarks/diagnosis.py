@@ -13,17 +13,19 @@ import json
 import os
 import random
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
-from servers import nginx, serve
+from servers import nginx, serve, upstream
 
 SECONDS = 3
 
@@ -32,7 +34,7 @@ SECONDS = 3
 class Case:
     title: str
     path: str
-    cause: str
+    cause: str | None  # None is any, for a cost that is named by `words`.
     function: str | None = None
     fault: str = ""
     clients: int = 8
@@ -44,6 +46,10 @@ class Case:
     keep_alive: bool = True
     behind_nginx: bool = False
     needs: str | None = None
+    words: str = ""  # The verdict's sentence must have these.
+    body: str = ""
+    is_stopped: bool = False  # The server gets SIGSTOP for two seconds.
+    checks_mean: bool = True
     seconds: float = SECONDS
     env: dict = field(default_factory=dict)
 
@@ -79,6 +85,18 @@ CASES = [
     Case("Other processes take the cores", "/in_thread", "cpu_wait", clients=1, busy_processes=4 * os.cpu_count()),
     Case("Waiting in nginx", "/slow_call", "proxy_queue", behind_nginx=True),
     Case("A slow socket, and a loop that is half held", "/slow_socket", "awaiting", "read_from_the_database", "slow_socket"),
+    Case("A semaphore of 2", "/semaphore", "contention", "lookup", words="semaphore of 2"),
+    Case("  with 150 clients", "/semaphore", "contention", "lookup", clients=150, words="semaphore of 2"),
+    Case("A lock", "/lock", "contention", "forward", words="`behind_a_lock`"),
+    Case("httpx's pool of 2", "/upstream", "contention", "call_upstream", "upstream", words="pool of 2", env={"CONNECTIONS": "2"}),
+    Case("An undeclared batcher", "/undeclared_batch", "queue", "forward", "undeclared_batch", words="batcher"),
+    Case("Another route fills the executor", "/short_job", "thread_pool", "forward", "executor", rival_path="/long_jobs", words="`/long_jobs`"),
+    Case("Four layers of middleware", "/empty", None, clients=16, words='middleware("http")', env={"HTTP_MIDDLEWARE": "4"}),
+    Case("Compression", "/mask", None, fault="gzip", words="compression"),
+    Case("A reply by line, from a thread", "/by_line", None, words="a hop to a thread"),
+    Case("A large body", "/large_body", None, words="parsing", body=json.dumps([{"score": 0.5}] * 20_000)),
+    Case("No TCP_NODELAY", "/quick", "awaiting", "lookup", "nagle", server="uvicorn-asyncio", words="TCP_NODELAY", checks_mean=False),
+    Case("SIGSTOP", "/quick", "cpu_wait", words="paused", is_stopped=True, seconds=4),
     Case("Healthy: its own code, in a thread", "/in_thread", "running", "compute", clients=1, healthy=True),
     Case("  of only 3 ms, now and then", "/short_in_thread", "running", "compute", clients=1, healthy=True, pause=0.005),
     Case("Healthy: sync I/O in a thread", "/sync_io", "blocked", "forward", healthy=True),
@@ -86,15 +104,22 @@ CASES = [
     Case("  behind BaseHTTPMiddleware", "/slow_call", "awaiting", "lookup", healthy=True, env=MIDDLEWARE),
     Case("  in child tasks", "/children", "awaiting", "lookup", healthy=True),
     Case("Healthy: a batch in a thread", "/batch", "blocked", "forward", "batch", healthy=True),
+    Case("Healthy: a slow upstream, a large pool", "/upstream", "awaiting", "call_upstream", "upstream", healthy=True, env={"CONNECTIONS": "100"}),
+    Case("Healthy: a semaphore that is not full", "/semaphore", "awaiting", "lookup", clients=2, healthy=True),
+    Case("Healthy: a C function in anyio's pool", "/c_function", "running", "derive_a_key", clients=1, healthy=True),
+    Case("Healthy: a library's function, handed over", "/library_function", "running", "hand_over", clients=1, healthy=True),
+    Case("Healthy: a stream from a plain thread", "/own_thread", "blocked", "forward", healthy=True),
 ]  # fmt: skip
 
 
 async def client(port, path, case, deadline, times):
-    """Send requests one after another, and note how long each whole reply took."""
+    """Send requests one after another, or with no deadline just one, and note their times."""
     closing = "" if case.keep_alive else "Connection: close\r\n"
-    request = f"POST {path} HTTP/1.1\r\nHost: x\r\nAccept-Encoding: gzip\r\nContent-Length: 0\r\n{closing}\r\n".encode()
+    request = f"POST {path} HTTP/1.1\r\nHost: x\r\nAccept-Encoding: gzip\r\nContent-Type: application/json\r\nContent-Length: {len(case.body)}\r\n{closing}\r\n{case.body}".encode()
     writer, chance = None, random.Random(len(times) + id(asyncio.current_task()))
-    while time.perf_counter() < deadline:
+    is_first = True
+    while is_first or (deadline and time.perf_counter() < deadline):
+        is_first = False
         began = time.perf_counter()
         if writer is None:
             reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**22)
@@ -130,7 +155,9 @@ def run(case, folder):
     log = Path(folder, "requests.jsonl")
     env = {"FAULT": case.fault, "LOG_FILE": str(log), "STEPWATCH_DIAGNOSE": "1", **case.env}
     with ExitStack() as stack:
-        port = stack.enter_context(serve(case.server, "faults:app", env=env))[1]
+        if case.fault == "upstream":
+            env["UPSTREAM"] = stack.enter_context(upstream(0.04))
+        server, port = stack.enter_context(serve(case.server, "faults:app", env=env))
         if case.behind_nginx:
             port = stack.enter_context(nginx(folder, port, requests_a_second=10))
         asyncio.run(load(port, case, 0.3))  # This warms the server up, and is then forgotten.
@@ -139,6 +166,8 @@ def run(case, folder):
         spin = f"import time\nwhile time.monotonic() < {time.monotonic() + case.seconds}: pass"
         for _ in range(case.busy_processes):
             stack.enter_context(subprocess.Popen([sys.executable, "-c", spin]))
+        for delay, sent in ((1, signal.SIGSTOP), (3, signal.SIGCONT)) if case.is_stopped else ():
+            threading.Timer(delay, server.send_signal, [sent]).start()
         times = asyncio.run(load(port, case, case.seconds))
     command = [sys.executable, "-m", "stepwatch", "report", "--json", log]
     models = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["models"]
@@ -156,16 +185,17 @@ def check(case):
         model, times = run(case, folder)
     verdict, ours, theirs = model["verdict"], model["total"]["mean_seconds"], statistics.mean(times)
     misses = {
-        "cause": verdict["cause"] != case.cause,
+        "cause": case.cause and verdict["cause"] != case.cause,
+        "words": case.words not in verdict["sentence"],
         "function": case.function and verdict["function"] != case.function,
         "alarm": case.healthy and verdict["alarm"],
-        "mean": abs(ours / theirs - 1) > 0.1,
+        "mean": case.checks_mean and abs(ours / theirs - 1) > 0.1,
     }
     missed = ", ".join(name for name, is_missed in misses.items() if is_missed)
     print(
-        f"{case.title:44}{case.cause:12}{verdict['cause']!s:12}{verdict['share'] or 0:4.0%} "
+        f"{case.title:44}{case.cause or 'any':12}{verdict['cause']!s:12}{verdict['share'] or 0:4.0%} "
         f"{verdict['function'] or '':23}{ours * 1000:7.1f}{theirs * 1000:8.1f}",
-        f"MISSED: {missed}" if missed else "",
+        f"MISSED: {missed}. {verdict['sentence']}" if missed else "",
         flush=True,
     )
     return not missed

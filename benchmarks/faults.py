@@ -3,8 +3,12 @@
 import asyncio
 import gc
 import hashlib
+import io
 import os
+import queue
+import random
 import re
+import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +17,8 @@ from contextlib import asynccontextmanager
 import anyio
 from fastapi import FastAPI
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import StreamingResponse
+from fastapi.responses import Response, StreamingResponse
+from starlette.middleware.gzip import GZipMiddleware
 
 from stepwatch import batch, enqueue, instrument, queued, step, timed_step
 
@@ -311,11 +316,112 @@ async def read_from_the_database():
     writer.close()
 
 
-if os.environ.get("HTTP_MIDDLEWARE"):
+two_at_a_time, one_at_a_time = asyncio.Semaphore(2), threading.Lock()
 
-    @api.middleware("http")
-    async def pass_through(request, call_next):
-        return await call_next(request)
+
+@api.post("/semaphore")
+async def behind_a_semaphore():
+    async with two_at_a_time:
+        await lookup(0.02)
+
+
+@api.post("/lock")
+def behind_a_lock():
+    with one_at_a_time:
+        forward(0.02)
+
+
+@on_start_up("upstream")
+async def make_a_client():
+    import httpx
+
+    limits = httpx.Limits(max_connections=int(os.environ["CONNECTIONS"]))
+    api.state.client = httpx.AsyncClient(limits=limits, trust_env=False)
+
+
+@api.post("/upstream")
+async def call_upstream():
+    await api.state.client.get(os.environ["UPSTREAM"])
+
+
+@api.post("/c_function")
+async def derive_a_key():
+    await anyio.to_thread.run_sync(hashlib.pbkdf2_hmac, "sha256", b"key", b"salt", 50_000)
+
+
+@api.post("/library_function")
+async def hand_over():
+    await asyncio.to_thread(statistics.variance, range(30_000))
+
+
+@api.post("/own_thread")
+async def stream_from_a_thread():
+    def produce():
+        for token in ("a", "b", "c", None):
+            forward(0.03)
+            tokens.put(token)
+
+    tokens = queue.Queue()
+    threading.Thread(target=produce).start()
+    return StreamingResponse(iter(tokens.get, None))
+
+
+@on_start_up("undeclared_batch")
+async def run_undeclared_batches():
+    while True:
+        results = [await jobs.get()]
+        await asyncio.to_thread(forward, 0.02)
+        results.pop().set_result(None)
+
+
+@api.post("/undeclared_batch")
+async def submit_undeclared():
+    jobs.put_nowait(result := asyncio.get_running_loop().create_future())
+    await result
+
+
+@api.post("/long_jobs")
+async def start_long_jobs():
+    loop = asyncio.get_running_loop()
+    await asyncio.gather(*(loop.run_in_executor(None, forward, 0.1) for _ in range(4)))
+
+
+@api.post("/short_job")
+async def short_job():
+    await asyncio.to_thread(int)
+
+
+@api.post("/empty")
+async def empty():
+    pass
+
+
+@api.post("/mask")
+async def mask():
+    return Response(MASK)
+
+
+@api.post("/by_line")
+async def by_line():
+    return StreamingResponse(io.BytesIO(b"a line\n" * 300))
+
+
+@api.post("/large_body")
+async def large_body(rows: list[dict[str, float]]):
+    pass
+
+
+async def pass_through(request, call_next):
+    return await call_next(request)
+
+
+MASK = bytes(random.Random(0).choices(b"0123,", k=40_000))
+for _ in range(int(os.environ.get("HTTP_MIDDLEWARE", 0))):
+    api.middleware("http")(pass_through)
+if FAULT == "gzip":
+    api.add_middleware(GZipMiddleware)
+if FAULT == "nagle":  # Under `--loop asyncio`, this is all that turns Nagle's algorithm off.
+    asyncio.base_events._set_nodelay = lambda connection: None
 
 
 app = instrument(

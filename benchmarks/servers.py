@@ -1,5 +1,6 @@
 """Real servers, nginx, Prometheus and wrk, on loopback."""
 
+import asyncio
 import json
 import os
 import socket
@@ -80,6 +81,20 @@ def uvicorn(factory, *options, **keywords):
     """Serve the app that `module:function` returns. Yields the process and its URL."""
     with serve("uvicorn", factory, "--factory", *options, **keywords) as (process, port):
         yield process, f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def upstream(seconds):
+    """Serve empty replies that each take this long. Yields the URL."""
+    with serve("uvicorn", "servers:slow_reply", env={"REPLY_SECONDS": str(seconds)}) as (_, port):
+        yield f"http://127.0.0.1:{port}/"
+
+
+async def slow_reply(scope, receive, send):
+    if scope["type"] == "http":
+        await asyncio.sleep(float(os.environ["REPLY_SECONDS"]))
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body"})
 
 
 @contextmanager

@@ -11,7 +11,8 @@ def anyio_backend():
 @pytest.fixture(autouse=True)
 def _steady_sampling(monkeypatch):
     """These tests are of single requests, so no test's cost may slow the next one's sampling."""
-    monkeypatch.setattr("stepwatch._diagnosis.pacing.CPU_BUDGET", 0.5)
+    for budget in ("CPU_BUDGET", "_CPU_BUDGET_WHEN_BUSY"):
+        monkeypatch.setattr(f"stepwatch._diagnosis.pacing.{budget}", 0.5)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from .._report.model.limit import parse_limit
+from .._report.model.target import parse_target
 from .._report.read.selection import parse_moment
 
 
@@ -72,6 +73,12 @@ def _parser() -> argparse.ArgumentParser:
         "such as 14:30, or a date and time such as 2026-01-05T14:30:00Z",
     )
     add("--until", type=parse_moment, metavar="TIME", help="take only those before this time")
+    add(
+        "--target",
+        type=parse_target,
+        metavar="LATENCY",
+        help="say what rate, and how many replicas, meet a target such as 'p95<200ms'",
+    )
     add(
         "--window",
         type=_seconds,

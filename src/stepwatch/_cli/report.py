@@ -11,6 +11,7 @@ from .._report.read.reader import LineReader
 from .._report.views import report_json, terminal
 from .._report.views.report import report_document
 from .._report.views.requests import requests_document
+from .._report.wording.terms import HOW_TO_DIAGNOSE
 from .inputs import HOW_TO_MEASURE, nothing_to_show, read_sources
 from .outputs import check_page_name, exit_status, print_json, write_page
 from .watch import watch
@@ -36,7 +37,10 @@ def report(options: Namespace) -> int:
         _show_requests(reader, warnings, options)
         return 0
 
-    models, checks = list(map(examine, traffic)), check_traffic(options.fail_if, traffic)
+    models = [examine(each, options.target) for each in traffic]
+    checks = check_traffic(options.fail_if, traffic)
+    if options.target and not any(each.capacity for each in models):
+        warnings.append(f"--target needs what diagnosis measures, so {HOW_TO_DIAGNOSE}.")
     if options.html or not options.json:
         document = report_document(models, warnings, checks)
     if options.html:

@@ -15,8 +15,9 @@ if AVAILABLE:
     import resource
 
 MIN_INTERVAL_SECONDS, MAX_INTERVAL_SECONDS = 0.01, 10.0
-CPU_BUDGET = 0.015
+CPU_BUDGET = 0.024
 """The share of a core for sampling. Where a snapshot costs more, snapshots are further apart."""
+_BUSY_CPU_RATE, _CPU_BUDGET_WHEN_BUSY = 0.7, 0.014  # A busy process has less time to spare.
 
 # Above this rate requests are too short to be sampled one by one, and throughput matters more.
 _HIGH_REQUEST_RATE, _CPU_BUDGET_AT_HIGH_RATE = 1000, 0.005
@@ -47,6 +48,7 @@ class Pacer:
         self._woke_at = perf_counter()
         self._gc_totals = collections.seconds(self._woke_at)
         self._cpu_seconds = time.thread_time()
+        self._process_seconds = time.process_time()
         self._missed_code_at = self._contention_at = float("-inf")
 
     def sleep(self) -> SampleInterval:
@@ -85,8 +87,14 @@ class Pacer:
         """Move the length of the sleeps toward what the latest snapshot's cost allows."""
         cpu_seconds = time.thread_time()
         cost, self._cpu_seconds = cpu_seconds - self._cpu_seconds, cpu_seconds
-        is_high_rate = new_requests > max(interval.seconds * _HIGH_REQUEST_RATE, 50)
-        budget = _CPU_BUDGET_AT_HIGH_RATE if is_high_rate else CPU_BUDGET
+        process_seconds, before = time.process_time(), self._process_seconds
+        cpu_rate, self._process_seconds = (
+            (process_seconds - before) / interval.seconds,
+            process_seconds,
+        )
+        budget = _CPU_BUDGET_WHEN_BUSY if cpu_rate > _BUSY_CPU_RATE else CPU_BUDGET
+        if new_requests > max(interval.seconds * _HIGH_REQUEST_RATE, 50):
+            budget = _CPU_BUDGET_AT_HIGH_RATE
         # A geometric average: one costly snapshot, such as the first, leaves no long gap, and the
         # sleeps are soon short again after a crowd of requests has gone.
         seconds = self.seconds * (cost / budget / self.seconds) ** 0.4

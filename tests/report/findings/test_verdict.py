@@ -32,11 +32,11 @@ def test_a_wait_at_the_server_counts_for_the_code_that_held_the_loop(model, repo
     found = model(*[BLOCKED] * 10)
     sentence = (
         "About 80% of the time is spent waiting for the event loop. `predict` blocks it, in "
-        "`forward` (model.py:41), for about 20.0 ms a request on average. Run it in a thread, or "
-        "make the endpoint a plain `def`."
+        "`forward` (model.py:41), for about 20.0 ms a request on average. A thread helps if that "
+        "code waits or releases the GIL. Pure Python needs more workers."
     )
     verdict = {"cause": "event_loop", "share": approx(0.8), "sentence": sentence, "alarm": True}
-    assert found["verdict"] == verdict | FORWARD
+    assert found["verdict"] == verdict | FORWARD | {"resource": None, "activity": None}
     assert [(each["cause"], each["share"], each["estimated"]) for each in found["causes"]] == [
         ("event_loop", approx(0.8), True),
         ("blocked", approx(0.2), True),
@@ -56,7 +56,7 @@ def test_a_wait_at_the_server_counts_for_the_code_that_held_the_loop(model, repo
         ("thread_pool", FORWARD, "`predict` holds the threads, in `forward`"),
         ("queue", FORWARD, "Add capacity"),
         ("gc", {"generation": 2}, "generation 2. Call `gc.freeze()`"),
-        ("cpu_wait", FORWARD, "fewer threads"),
+        ("cpu_wait", FORWARD, "CPU limit"),
         ("gil", {"route": "", "function": "spin"}, "Code outside any request holds it, in `spin`"),
         ("gil", {}, "does not tell which code"),
         ("event_loop", {"route": "/other", "function": "dump"}, "`/other` blocks it, in `dump`"),
@@ -76,7 +76,9 @@ def test_a_healthy_server_gets_no_alarm(model, name):
     assert "under load" not in verdict["sentence"]
 
 
-@pytest.mark.parametrize(("held", "words"), [(80, "Several functions of `/p`"), (1, "add workers")])
+@pytest.mark.parametrize(
+    ("held", "words"), [(80, "Several functions of `/p`"), (1, "No one function")]
+)
 def test_many_functions_on_the_loop_are_blocking_calls_or_overload(model, held, words):
     waits = [cause("event_loop", 100, route="/p", function=name) for name in "abcd"]
     verdict = model(*[line(*waits, cause("running", held), held=held)] * 10)["verdict"]
@@ -109,7 +111,7 @@ def test_a_small_wait_that_is_the_largest_cause_is_named_once(model):
 def test_a_step_with_its_functions_name_is_named_once(report, save, function):
     code = FORWARD | {"step": "encode", "function": function}
     held = report.text(save(log(*[line(cause("event_loop", 80, **code))] * 10)))
-    assert f"`{function}` (model.py:41) blocks it. Run it" in held
+    assert f"`{function}` (model.py:41) blocks it. A thread" in held
     assert f" /p, {function} (model.py:41)\n" in held
     own = report.text(save(log(*[line(cause("blocked", 80, **code))] * 10)))
     assert f"in `{function}` (model.py:41). To be faster" in own
@@ -368,3 +370,46 @@ def test_a_culprit_that_comes_after_5000_other_functions_is_named(report, save):
     ]
     verdict = report.model(save(log(*noise, *[BLOCKED] * 100)))["verdict"]
     assert (verdict["function"], verdict["share"]) == ("forward", approx(13 / 15))
+
+
+SLOTS = {"kind": "semaphore", "slots": 2, "function": "serve", "file": "app.py", "line": 7}
+
+
+@pytest.mark.parametrize(
+    ("holder", "words"),
+    [(FORWARD, "`predict` holds it, in `forward`"), ({}, "holder is not known")],
+)
+def test_contention_names_the_resource_its_size_its_line_and_its_holder(model, holder, words):
+    waits = cause("contention", 70, resource=SLOTS, **holder)
+    verdict = model(*[line(waits, cause("awaiting", 30))] * 10)["verdict"]
+    assert (verdict["cause"], verdict["alarm"], verdict["resource"]) == ("contention", True, SLOTS)
+    assert verdict["function"] == holder.get("function")
+    assert "waiting for a semaphore of 2, in `serve` (app.py:7)" in verdict["sentence"]
+    assert words in verdict["sentence"]
+
+
+@pytest.mark.parametrize(
+    ("name", "activity", "words"),
+    [
+        ("event_loop", "http_middleware", 'layers of `@app.middleware("http")`'),
+        ("running", "compression", "compresslevel=1"),
+        ("gil", "thread_hops", "a hop to a thread for each"),
+        ("event_loop", "encoding", "already encoded"),
+        ("event_loop", "parsing", "smaller body"),
+        ("event_loop", "setup", "once, at start-up"),
+        ("queue", "batcher", "queue of a batcher of the app's, which is busy in `forward`"),
+        ("awaiting", "future", "`enqueue()`"),
+        ("cpu_wait", "paused", "the process was paused"),
+    ],
+)
+def test_an_activity_is_named_in_the_users_words(model, name, activity, words):
+    lines = [line(cause(name, 80, activity=activity, **FORWARD), cause("running", 20))] * 10
+    sentence = model(*lines)["verdict"]["sentence"]
+    assert words in sentence
+    assert "holding requests up" not in sentence
+    assert "to_thread" not in sentence
+
+
+def test_the_servers_own_work_is_not_called_code_outside_any_request(model):
+    parsing = cause("event_loop", 80, route="", function="data_received", activity="framework")
+    assert "The server's own work blocks it" in model(*[line(parsing)] * 10)["verdict"]["sentence"]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import NamedTuple
 
 from ..model.causes import (
     MATERIAL_SECONDS,
@@ -17,6 +18,7 @@ from ..model.parts import BEFORE_STEPS, OUTSIDE_STEPS, QUEUE, SERVER_QUEUE, WAIT
 from ..model.traffic import CauseEvidence, Traffic
 
 _MIN_REQUESTS = 3
+_OVERHEAD_SHARE = 0.25
 _NOTABLE_SHARE = 0.15  # So much waiting, or unknown time, rules out an all-clear.
 
 
@@ -54,10 +56,19 @@ class Verdict:
     """Another cause that rules out an all-clear, and its share."""
     all_clear: bool = False
     """Whether it is known that no wait holds requests up."""
+    overhead: tuple[str, float] | None = None
+    """An activity such as `compression` that is behind much of the time, and its share."""
 
     @property
     def cause(self) -> str | None:
         return self.culprit.site.cause if self.culprit else None
+
+
+class MeanLoopHold(NamedTuple):
+    """How long some code holds the event loop on average, for a request or else for a call."""
+
+    seconds: float
+    is_per_request: bool
 
 
 def find_verdict(traffic: Traffic) -> Verdict:
@@ -83,17 +94,30 @@ def _diagnosed(traffic: Traffic, evidence: CauseEvidence) -> Verdict:
         return Verdict(VerdictKind.RARE_STALLS)
     notable = _notable_cause(mean)
     verdict = Verdict(VerdictKind.WAIT, mean.culprit(cause), mean.seconds(cause) / total, alarm)
+    if (overhead := mean.overhead()) and overhead[1] >= _OVERHEAD_SHARE:
+        verdict = replace(verdict, overhead=overhead)
     if alarm or notable == cause:
         return verdict
     if notable:
         verdict = replace(verdict, notable=(notable, mean.seconds(notable) / total))
-    elif any(each.part is SERVER_QUEUE for each in traffic.parts):  # Else a wait may go unseen.
+    elif _sees_every_wait(traffic) and not verdict.overhead:
         verdict = replace(verdict, all_clear=True)
     if cause not in OWN_WORK or total < MATERIAL_SECONDS:
         return replace(verdict, kind=VerdictKind.QUICK)
     if cause != "awaiting" and is_material(evidence.own_loop_hold, total):
         return replace(verdict, kind=VerdictKind.OWN_WORK_ON_LOOP)
     return replace(verdict, kind=VerdictKind.OWN_WORK)
+
+
+def _sees_every_wait(traffic: Traffic) -> bool:
+    """A wait can hide before the app, after it in the kernel, or behind a future of the app's."""
+    sites = traffic.causes.mean.by_site if traffic.causes else {}
+    behind_futures = sum(seconds for site, seconds in sites.items() if site.activity == "future")
+    return (
+        any(each.part is SERVER_QUEUE for each in traffic.parts)
+        and not (traffic.load and traffic.load.demand.setup.lacks_nodelay)
+        and behind_futures < _NOTABLE_SHARE * traffic.mean
+    )
 
 
 def _main_cause(mean: CauseBreakdown) -> tuple[str, bool]:
@@ -136,6 +160,15 @@ def _undiagnosed(traffic: Traffic) -> Verdict:
     if loop and loop.waiting_for_threads and is_material(between_steps(traffic), total):
         return _alarm(VerdictKind.THREADS_BUSY, "thread_pool", None)
     return Verdict(VerdictKind.ONLY_BOTTLENECK)
+
+
+def loop_hold(site: CauseSite, evidence: CauseEvidence) -> MeanLoopHold | None:
+    if site.cause != "event_loop":
+        return None
+    if seconds := evidence.hold_by_route.get(site.route or ""):
+        return MeanLoopHold(seconds, is_per_request=True)
+    seconds = evidence.hold_by_step.get(site.step or "")
+    return MeanLoopHold(seconds, is_per_request=False) if seconds else None
 
 
 def between_steps(traffic: Traffic) -> float:

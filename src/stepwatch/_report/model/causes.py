@@ -8,9 +8,23 @@ from typing import NamedTuple
 
 UNKNOWN = "unknown"
 BEFORE_APP = ("proxy_queue", "server_queue")  # These are measured. The others are sampled.
-WAITS = (*BEFORE_APP, "event_loop", "thread_pool", "queue", "gc", "cpu_wait", "gil")
+WAITS = (*BEFORE_APP, "event_loop", "thread_pool", "contention", "queue", "gc", "cpu_wait", "gil")
 OWN_WORK = ("running", "blocked", "awaiting")
 CAUSES = (*WAITS, *OWN_WORK, UNKNOWN)
+
+HELD_BY_OTHERS = ("event_loop", "thread_pool", "gil", "contention")
+"""The causes whose code is not the request's own, but that which holds what it waits for."""
+OVERHEADS = (
+    "setup",
+    "http_middleware",
+    "compression",
+    "encoding",
+    "parsing",
+    "thread_hops",
+    "chunks",
+)
+"""The activities that are no part of a model's work, and that each have a cure of their own."""
+ACTIVITIES = (*OVERHEADS, "framework", "batcher", "future", "paused")
 
 MATERIAL_SHARE, MATERIAL_SECONDS = 0.3, 0.005  # A wait matters if it reaches both.
 STALL_SECONDS = 1.0  # One hold of the loop that is this long may be a model loading.
@@ -19,6 +33,16 @@ _DOMINANT_SHARE = 0.3  # Of a cause's time. Code with less of it is not blamed a
 
 StackFrame = tuple[str, str, int | None]
 """A function, its file and a line."""
+
+
+class ContendedResource(NamedTuple):
+    """A lock, a semaphore or a connection pool, with the line at which requests wait for it."""
+
+    kind: str
+    slots: int | None
+    function: str | None
+    file: str | None
+    line: int | None
 
 
 class CauseSite(NamedTuple):
@@ -31,6 +55,8 @@ class CauseSite(NamedTuple):
     file: str | None = None
     line: int | None = None
     generation: int | None = None
+    activity: str | None = None
+    resource: ContendedResource | None = None
 
     @property
     def names_code(self) -> bool:
@@ -104,6 +130,17 @@ class CauseBreakdown:
             for cause, seconds in self.by_cause.items()
         ]
 
+    def overhead(self) -> tuple[str, float] | None:
+        """Return the overhead with most of the time, whatever its causes, and its share."""
+        shares: defaultdict[str, float] = defaultdict(float)
+        has_hops = any(site.activity == "thread_hops" for site in self.by_site)
+        for site, seconds in self.by_site.items():
+            if site.activity in OVERHEADS and seconds:
+                # Sending chunks is the other half of fetching each of them from a thread.
+                name = "thread_hops" if site.activity == "chunks" and has_hops else site.activity
+                shares[name] += seconds / self.total
+        return max(shares.items(), key=lambda each: each[1], default=None)
+
     def growth_over(self, typical: "CauseBreakdown") -> "CauseBreakdown":
         """Return what this group has more of than a typical one.
 
@@ -139,7 +176,7 @@ class CauseBreakdown:
             return Culprit(best, largest_share >= _DOMINANT_SHARE, here)
         if shares[best] >= _DOMINANT_SHARE:
             return Culprit(best, True, here)
-        return Culprit(CauseSite(cause), False)
+        return Culprit(CauseSite(cause, resource=best.resource), False)
 
 
 def is_material(wait: float, total: float) -> bool:

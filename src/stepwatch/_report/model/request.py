@@ -4,6 +4,7 @@ Shares are computed from self times, which `_core.self_time` works out.
 """
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ..._core.labels import UNKNOWN_MODEL
 from ..._core.schema import DEFAULT_VERSION
 from ..._core.self_time import ROUNDING, TimedRun, take_out_queue
 from .causes import LoggedCause
+from .needs import NeedSite, ServerSetup
 from .parts import (
     BEFORE_STEPS,
     BODY,
@@ -40,6 +42,10 @@ APP_SECONDS = "in the app"
 LOOP_LAG = "loop lag"
 PROXY_WAIT, SERVER_WAIT = "proxy wait", "server wait"  # As measured, with no estimate.
 SAMPLES = "samples"  # About how many samples diagnosis took of a request that it sampled.
+NEEDS_BASIS = "needs basis"  # The time in the app that its needs stand for.
+# These describe its worker in the second before it.
+WORKER_RATE, CPU_RATE, LOOP_CPU_RATE = "worker's rate", "CPU rate", "loop's CPU rate"
+THROTTLED_SHARE = "throttled share"
 FIRST_CHUNK, FIRST_TOKEN, PER_TOKEN = OUTPUT_TIMES = "first chunk", "first token", "time per token"
 TOKENS = "tokens"
 BATCH_FRACTION = "batch fraction"  # One over the size of its last batch, so the sum counts batches.
@@ -81,6 +87,8 @@ class LoggedRequest:
     """For how many requests its sampled causes stand."""
     loop_held: float = 0.0
     """How long it held the event loop itself."""
+    needs: Sequence[tuple[NeedSite, float]] = ()
+    setup: ServerSetup | None = None
     inference: bool = True
     route: str | None = None
     arrived_at: float | None = None
@@ -141,7 +149,13 @@ class LoggedRequest:
     def size(self) -> int:
         """Return the number of parts, runs, values, causes and frames: a measure of its memory."""
         causes = sum(1 + len(cause.stack) for cause in self.causes or ())
-        return len(self.durations) + len(self.runs or ()) + len(self.values or ()) + causes
+        return (
+            len(self.durations)
+            + len(self.runs or ())
+            + len(self.values or ())
+            + causes
+            + len(self.needs)
+        )
 
     def with_largest_parts(self, count: int) -> "LoggedRequest":
         """Return a small copy, with no runs or stacks, and only the largest parts and causes."""
@@ -153,6 +167,7 @@ class LoggedRequest:
             self_times={part: self.self_times.get(part, 0.0) for part in kept},
             runs=None,
             values=None,
+            needs=(),
             causes=[each._replace(stack=()) for each in causes],
         )
 

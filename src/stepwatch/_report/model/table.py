@@ -68,6 +68,10 @@ class Quantity(Enum):
     """The total, by route. Only a model with no name has these."""
     LOOP_HOLD = auto()
     """How long the request itself held the event loop, by route."""
+    NEED = auto()
+    """Seconds, by `NeedSite`."""
+    SETUP = auto()
+    """One, by the `ServerSetup` that the line gives."""
 
 
 @dataclass(frozen=True)

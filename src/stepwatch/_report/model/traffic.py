@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..._core.self_time import ROUNDING
 from .causes import CauseBreakdown, is_material
+from .needs import ServerLoad
 from .notes import Caveat, Note
 from .parts import OUTSIDE_STEPS, Part, order
 from .request import PER_TOKEN, LoggedRequest, Model
@@ -173,6 +174,8 @@ class Traffic:
     outputs: Outputs = field(default_factory=Outputs)
     loop: LoopEvidence | None = None
     causes: CauseEvidence | None = None
+    load: ServerLoad | None = None
+    """That of the whole server, where diagnosis has measured needs."""
     notes: Sequence[Note] = ()
 
     # Only a source that lists requests has these.

@@ -11,21 +11,35 @@ from urllib.parse import unquote
 
 from ..._core.self_time import TimedRun, step_times
 from ..errors import LimitError, NewerFormatError
-from ..model.causes import CAUSES, UNKNOWN, CauseSite, LoggedCause, StackFrame
+from ..model.causes import (
+    ACTIVITIES,
+    CAUSES,
+    UNKNOWN,
+    CauseSite,
+    ContendedResource,
+    LoggedCause,
+    StackFrame,
+)
+from ..model.needs import KINDS, POOLS, NeedSite, Resource, ServerSetup
 from ..model.parts import PROXY_QUEUE, SERVER_QUEUE
 from ..model.request import (
     APP_SECONDS,
     BATCH_FRACTION,
+    CPU_RATE,
     FIRST_CHUNK,
     FIRST_TOKEN,
+    LOOP_CPU_RATE,
     LOOP_LAG,
     MAX_NAME_LENGTH,
     MAX_SECONDS,
+    NEEDS_BASIS,
     PER_TOKEN,
     PROXY_WAIT,
     SAMPLES,
     SERVER_WAIT,
+    THROTTLED_SHARE,
     TOKENS,
+    WORKER_RATE,
     LoggedRequest,
     SecondsByPart,
 )
@@ -36,6 +50,7 @@ KSERVE_NO_ID = "N.A."  # What KServe logs for a request that came without an id.
 _MAX_STEPS = 1000  # In one line. Stepwatch itself lists at most 256 runs and 201 names.
 _MAX_CAUSES = _MAX_FRAMES = 200  # In one line, and in one stack.
 _MAX_WEIGHT = 1e9
+_MAX_SLOTS = 4096  # Of a host's cores, and of its workers.
 _MAX_VALUES, _MAX_VALUE = 16, 2.0**64
 _MAX_TIME = 3e10  # In Unix time, about the year 2900.
 _SAMPLE_SECONDS = 0.01  # A sampled request has at least one sample, and one for each such time.
@@ -45,7 +60,9 @@ _OUTPUT_KEYS = {
     PER_TOKEN: "time_per_token_seconds",
     TOKENS: "tokens",
 }
-_SITE_KEYS = ("root", "step", "route", "function", "file", "line", "generation")
+_SITE_KEYS = ("root", "step", "route", "function", "file", "line", "generation", "activity")
+_NEED_KEYS = ("kind", "name", "slots", "function", "file", "line", "in_app", "activity")
+_ACTIVITIES = {name: name for name in ACTIVITIES}
 _CAUSES = {name: name for name in CAUSES}
 _OUTCOMES = {name: name for name in ("ok", "client_error", "error", "cancelled")}
 # The latency line adds a prefix to a step that has the name of one of the line's own fields.
@@ -161,6 +178,8 @@ def _add_diagnosis(request: LoggedRequest, line: dict[str, Any]) -> None:
         request.loop_held = _optional_number(line.get("loop_held_seconds")) or 0.0
         if request.sample_weight:
             measures[SAMPLES] = max(in_app / _SAMPLE_SECONDS, 1.0)
+        if server := line.get("server"):
+            _add_needs(request, line["needs"], server)
 
 
 def _cause(entry: dict[str, Any]) -> LoggedCause:
@@ -171,6 +190,8 @@ def _cause(entry: dict[str, Any]) -> LoggedCause:
     if len(stack) > _MAX_FRAMES:
         raise LimitError(f"it has a stack of over {_MAX_FRAMES} frames")
     site = _site(cause, *map(entry.get, _SITE_KEYS))
+    if resource := entry.get("resource"):
+        site = site._replace(resource=_resource(resource))
     frames = _stack(tuple(map(tuple, stack))) if stack else ()
     return LoggedCause(cause, seconds, site, _optional_name(entry.get("during")), frames)
 
@@ -185,6 +206,7 @@ def _site(
     file: object,
     line: object,
     generation: object,
+    activity: object,
 ) -> CauseSite:
     route_name, function_name = _optional_name(route), _optional_name(function)
     return CauseSite(
@@ -195,7 +217,63 @@ def _site(
         _optional_name(file),
         _optional_integer(line),
         _optional_integer(generation),
+        _ACTIVITIES.get(_optional_name(activity) or ""),
     )
+
+
+def _resource(entry: dict[str, Any]) -> ContendedResource | None:
+    if entry["kind"] not in POOLS:  # A later release may know more kinds.
+        return None
+    slots, line = (_optional_integer(entry.get(key)) for key in ("slots", "line"))
+    function, file = (_optional_name(entry.get(key)) for key in ("function", "file"))
+    return ContendedResource(entry["kind"], slots, function, file, line)
+
+
+def _add_needs(request: LoggedRequest, needs: list[dict[str, Any]], server: dict[str, Any]) -> None:
+    if len(needs) > _MAX_CAUSES:
+        raise LimitError(f"it has over {_MAX_CAUSES} needs")
+    request.needs = [
+        (_need_site(*map(each.get, _NEED_KEYS)), _optional_number(each["seconds"]) or 0.0)
+        for each in needs
+        if each["kind"] in KINDS
+    ]
+    threads = max(server["native_threads"].values(), default=1)
+    request.setup = _setup(server.get("workers"), server["cores"], threads, server["lacks_nodelay"])
+    measures = request.measures
+    measures[NEEDS_BASIS] = measures[APP_SECONDS] * request.sample_weight
+    if rate := _optional_number(server.get("requests_per_second"), _MAX_WEIGHT):
+        measures[WORKER_RATE] = rate
+        measures[CPU_RATE] = _optional_number(server["cpu_rate"]) or 0.0
+        measures[LOOP_CPU_RATE] = _optional_number(server["loop_cpu_rate"]) or 0.0
+    if throttled := _optional_number(server["throttled_share"]):
+        measures[THROTTLED_SHARE] = throttled
+
+
+@lru_cache(maxsize=64, typed=True)
+def _need_site(kind: str, name: object, slots: object, *code: object) -> NeedSite:
+    function, file, line, in_app, activity = code
+    return NeedSite(
+        Resource(kind, _optional_name(name), _count(slots) or None),
+        _optional_name(function),
+        _optional_name(file),
+        _optional_integer(line),
+        in_app is True,
+        _ACTIVITIES.get(_optional_name(activity) or ""),
+    )
+
+
+@lru_cache(maxsize=64, typed=True)
+def _setup(workers: object, cores: float, threads: object, lacks_nodelay: object) -> ServerSetup:
+    """Workers that the server did not count are 0, and are counted from the log."""
+    if not 0 < cores < _MAX_SLOTS:
+        raise ValueError(cores)
+    return ServerSetup(
+        min(_count(workers), _MAX_SLOTS), cores, _count(threads), lacks_nodelay is True
+    )
+
+
+def _count(value: object) -> int:
+    return max(_optional_integer(value) or 0, 0)
 
 
 @lru_cache(maxsize=64)

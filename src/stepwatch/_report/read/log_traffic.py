@@ -8,12 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from ..model.causes import BEFORE_APP, UNKNOWN, CauseBreakdown, CauseSite
+from ..model.needs import ServerLoad
 from ..model.notes import Caveat, Note
 from ..model.parts import WAITS_BEFORE_APP, is_step
 from ..model.request import (
     APP_SECONDS,
     BATCH_FRACTION,
     LOOP_LAG,
+    NEEDS_BASIS,
     OUTPUT_TIMES,
     OVERLAP,
     PROXY_WAIT,
@@ -49,6 +51,7 @@ from ..model.traffic import (
     largest_routes,
 )
 from .request_log import IN_APP, OTHER, LogSection, RequestLog
+from .server_load import server_load
 from .waits import WaitCoverage
 
 _MIN_SAMPLES, _MIN_SAMPLED_REQUESTS = 20, 3  # With fewer, the time in the app has no known cause.
@@ -98,12 +101,24 @@ class LogTraffic:
             group=(self._grouped_by, group) if self._grouped_by and group is not None else None,
             slowest=[request for *_, request in sorted(section.slowest, reverse=True)],
             all_values=self._all_values,
+            load=self._load if traffic.causes else None,
         )
 
     def of_all(self, sections: Sequence[LogSection], model: Model) -> Traffic:
         """Return the traffic of several sections of one format together."""
         table = self._table.where(np.isin(self._table.rows["section"], [s.code for s in sections]))
-        return aggregate(table, sections[0].key.source, model, np.zeros(len(table.rows), bool), {})
+        traffic = aggregate(
+            table, sections[0].key.source, model, np.zeros(len(table.rows), bool), {}
+        )
+        return replace(traffic, load=self._load if traffic.causes else None)
+
+    @cached_property
+    def _load(self) -> ServerLoad | None:
+        table = self._table.where(self._table.rows["detail"] == WITH_CAUSES)
+        if not table.count(_MEASURE, NEEDS_BASIS):
+            return None
+        hosts = {code: (name or "").partition(" on ")[2] for code, name in self._workers.items()}
+        return server_load(table, _breakdown(table, np.ones(len(table.rows))), hosts)
 
     @cached_property
     def _requests_by_section(self) -> dict[int, float]:

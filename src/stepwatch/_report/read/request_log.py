@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._core.labels import UNKNOWN_MODEL
 from ..model.causes import BEFORE_APP, CauseSite
+from ..model.needs import NeedSite, Resource, ServerSetup
 from ..model.parts import PROXY_QUEUE, SERVER_QUEUE, Phase
 from ..model.request import (
     APP_SECONDS,
@@ -52,6 +53,7 @@ _MAX_NAMES = {  # For each family of names, how many one scope may have, and all
     "value": (32, 10_000),
     "route": (250, 2_000),
     "site": (20_000, 50_000),
+    "setup": (100, 10_000),
 }
 _FAMILIES = {  # Of the names of columns. Measures need no limit, since we name them.
     Quantity.DURATION: "step",
@@ -60,6 +62,8 @@ _FAMILIES = {  # Of the names of columns. Measures need no limit, since we name 
     Quantity.ROUTE_TOTAL: "route",
     Quantity.LOOP_HOLD: "route",
     Quantity.CAUSE: "site",
+    Quantity.NEED: "site",
+    Quantity.SETUP: "setup",
 }
 _MAX_FOUND = 20  # Requests that --request shows.
 _SLOWEST_COUNT = 10
@@ -106,6 +110,8 @@ class LogSection:
         self.value_code = columns[Quantity.VALUE].__getitem__
         self.route_total_code = columns[Quantity.ROUTE_TOTAL].__getitem__
         self.loop_hold_code = columns[Quantity.LOOP_HOLD].__getitem__
+        self.need_code = columns[Quantity.NEED].__getitem__
+        self.setup_code = columns[Quantity.SETUP].__getitem__
         self.latest_server_waits: dict[int, float] = {}  # By worker.
         self.latest_ends: dict[int, float] = {}
         # A heap. Of requests that took equally long, the second item keeps the earlier ones.
@@ -223,6 +229,12 @@ class RequestLog:
                 is_measured = cause in BEFORE_APP
                 columns.append(section.cause_code((cause if is_measured else IN_APP, site)))
                 values.append(seconds if is_measured else seconds * request.sample_weight)
+        if request.setup:
+            columns.append(section.setup_code(request.setup))
+            values.append(1.0)
+            for need_site, seconds in request.needs:
+                columns.append(section.need_code(need_site))
+                values.append(seconds * request.sample_weight)
 
         since_last_end = nan
         if request.arrived_at is not None:
@@ -264,7 +276,13 @@ class RequestLog:
 
     def _fold(self, quantity: Quantity, name: Any) -> int:
         """Return the code of the column in which a name past the limit is counted."""
-        other = (name[0], CauseSite(name[1].cause)) if quantity is Quantity.CAUSE else OTHER
+        other: object = OTHER
+        if quantity is Quantity.CAUSE:
+            other = name[0], CauseSite(name[1].cause)
+        elif quantity is Quantity.NEED:
+            other = NeedSite(Resource(name.resource.kind))
+        elif quantity is Quantity.SETUP:
+            other = ServerSetup(workers=0, cores=1.0)
         return self._column_codes.setdefault((quantity, other), len(self._column_codes))
 
     def _admit(self, family: str, scope: object, name: Hashable) -> bool:

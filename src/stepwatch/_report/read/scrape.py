@@ -40,7 +40,8 @@ REQUEST_LOOP_LAG = "stepwatch_request_loop_lag_seconds"
 LOOP_LAG = "stepwatch_event_loop_lag_seconds"
 LOOP_HELD = "stepwatch_event_loop_held_seconds"
 GC_PAUSE = "stepwatch_gc_pause_seconds"
-POOL_WAITING = "stepwatch_thread_pool_waiting"  # The only gauge.
+RESOURCE_BUSY = "stepwatch_resource_busy_seconds"
+POOL_WAITING, RESOURCE_SLOTS = _GAUGES = "stepwatch_thread_pool_waiting", "stepwatch_resource_slots"
 KSERVE_STEPS = {
     f"request_{step}_seconds": step for step in ("preprocess", "explain", "predict", "postprocess")
 }
@@ -65,6 +66,7 @@ _LABELS: dict[str, tuple[str, ...]] = {
     CAUSE_SECONDS: ("step", "cause"),
     LOOP_HELD: ("step", "route"),
     POOL_WAITING: ("pool",),
+    **dict.fromkeys([RESOURCE_BUSY, RESOURCE_SLOTS], ("resource", "pool")),
     **dict.fromkeys([*OUTPUT_DURATIONS, OUTPUT_TOKENS], ()),
     **dict.fromkeys([QUEUE_DURATION, BATCH_SIZE, PROXY_WAIT, SERVER_WAIT, REQUEST_LOOP_LAG], ()),
     **dict.fromkeys([LOOP_LAG, GC_PAUSE, *KSERVE_STEPS, *TORCHSERVE_COUNTERS], ()),
@@ -293,7 +295,7 @@ class Scrape:
     def restarted_since(self, earlier: "Scrape") -> bool:
         """Tell whether any count or sum is lower than it was in an earlier scrape."""
         for key, before in earlier.series.items():
-            if key.family == POOL_WAITING:
+            if key.family in _GAUGES:
                 continue
             now = self.series.get(key) or Series()
             for new, old in ((now.count, before.count), (now.sum, before.sum)):
@@ -306,7 +308,7 @@ class Scrape:
         increase = Scrape()
         increase.is_recent = True
         for key, series in self.series.items():
-            before = None if key.family == POOL_WAITING else earlier.series.get(key)
+            before = None if key.family in _GAUGES else earlier.series.get(key)
             increase.series[key] = series.minus(before) if before else series
         return increase
 

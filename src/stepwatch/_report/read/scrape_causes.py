@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from math import inf
 
 from ..model.causes import (
     BEFORE_APP,
@@ -97,7 +98,12 @@ class ServerSignals:
         """Return the evidence for one model, from its seconds by step and cause, and mean waits."""
         sampled = {key: seconds for key, seconds in causes.items() if key[1] not in BEFORE_APP}
         sampled_seconds = sum(sampled.values())
-        if too_few_samples := sampled_seconds < _MIN_SAMPLED_SECONDS:
+        # Requests that are too quick to raise an alarm are mostly measured, and not sampled.
+        is_quick = loop.app_seconds < MATERIAL_SECONDS
+        enough = loop.requests * loop.app_seconds / 2 if is_quick else inf
+        if too_few_samples := not sampled_seconds or sampled_seconds < min(
+            enough, _MIN_SAMPLED_SECONDS
+        ):
             sampled, sampled_seconds = {("", UNKNOWN): 1.0}, 1.0
         by_site: defaultdict[CauseSite, float] = defaultdict(float)
         own_hold = 0.0

@@ -22,6 +22,7 @@ from . import scrape as families
 from .choice import worth_showing
 from .scrape import Scrape, Series, classic_buckets, exponential_buckets
 from .scrape_causes import ServerSignals
+from .scrape_load import scrape_load
 from .waits import WaitCoverage
 
 _STEPWATCH = Source("metrics", lists_requests=False, can_diagnose=True, shows_loop_lag=True)
@@ -60,6 +61,8 @@ def scrape_traffic(scrape: Scrape) -> list[Traffic]:
             found.append(_with_evidence(_stepwatch(model, its_series), its_series, signals))
         elif model[0]:
             found += [_kserve(model, its_series), _torchserve(model, its_series)]
+    load = scrape_load(scrape, found)
+    found = [replace(each, load=load) if each.causes else each for each in found]
     routes = [each for each in found if not each.inference and each.requests]
     served = [each for each in found if each.inference and (each.requests or each.parts)]
     return served + worth_showing(routes, served)

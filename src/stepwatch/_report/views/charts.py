@@ -6,6 +6,8 @@ from math import ceil, floor, log10
 
 import numpy as np
 
+from ..findings.capacity import Capacity
+from ..findings.queue_simulation import QueueModel, latency_curve
 from ..findings.sizes import SizeEffect
 from ..findings.timeline import TimeSlot
 from ..formatting import clock_time, date_and_time, duration, number, pluralize
@@ -13,6 +15,7 @@ from ..model.parts import Part
 from ..model.table import Quantity, RequestTable
 from ..model.times import Times
 from ..model.traffic import Tail
+from ..wording import capacity as capacity_wording
 from ..wording import notes
 from .document import (
     BarChart,
@@ -175,6 +178,30 @@ def time_against_value(table: RequestTable, effect: SizeEffect) -> Figure:
         [Plot(f"time against {effect.name}", ticks, _time_ticks(up), dots=dots)],
         notes.SCATTER_PLOT,
         legend=[(color, label) for color, label, mask in kinds if mask.any()],
+    )
+
+
+def latency_against_rate(capacity: Capacity, model: QueueModel) -> Figure:
+    """Show the median and the target's quantile, as bars one inside the other."""
+    target = capacity.target.target if capacity.target else None
+    name, quantile = (target[:2] if target and target.quantile else None) or ("p95", 0.95)
+    curve = latency_curve(model, quantile)
+    up = _time_axis(min(min(each[1:]) for each in curve), max(max(each[1:]) for each in curve))
+    width, bars = 0.8 / len(curve), []
+    for rate, median, high in curve:
+        left = rate / model.max_rate - width / 2
+        times = f"median {duration(median)}, {name} {duration(high)}"
+        title = f"{number(capacity.for_model(rate))}/s: {times}"
+        color = "event_loop" if target and high > target.seconds else "slowest"
+        bars.append(ChartBar(left, width, up.position(high), color, title))
+        bars.append(ChartBar(left, width, up.position(median), "mean", title))
+    ticks = [(x, f"{number(capacity.for_model(x * model.max_rate))}/s") for x in (0.25, 0.5, 0.75)]
+    over = [("event_loop", f"{name} over the target")] if target else []
+    return Figure(
+        "Latency against rate",
+        [Plot("latency against rate", ticks, _time_ticks(up), bars)],
+        capacity_wording.plot_caption(capacity),
+        legend=[("mean", "median"), ("slowest", name), *over],
     )
 
 

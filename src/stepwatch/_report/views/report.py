@@ -7,6 +7,7 @@ from itertools import cycle
 from ..compare.limits import LimitCheck
 from ..findings import Findings
 from ..findings.bottleneck import BottleneckKind
+from ..findings.capacity import Capacity
 from ..findings.timeline import find_timeline
 from ..findings.verdict import VerdictKind
 from ..formatting import milliseconds, percent
@@ -14,6 +15,7 @@ from ..model.causes import CauseShare
 from ..model.parts import QUEUE, WAITS_BEFORE_APP, Part, is_step
 from ..model.times import QUANTILES, Times
 from ..model.traffic import PartTimes, Traffic
+from ..wording import capacity as capacity_wording
 from ..wording import notes, terms
 from ..wording import report as wording
 from . import charts, requests
@@ -91,11 +93,16 @@ def _overview(models: list[Findings], first_section: int) -> TextTable:
 def _section(findings: Findings, own_notes: list[str]) -> Iterator[Paragraph | TextTable | Figure]:
     traffic, verdict, tail = findings.traffic, findings.verdict, findings.tail
     colors = _colors(traffic)
+    sentences = wording.verdict(findings) + (wording.tail_verdict(tail, findings) if tail else "")
     yield Paragraph(wording.verdict(findings), "verdict", "alarm" if verdict.alarm else "strong")
     if tail:
         yield Paragraph(
-            wording.tail_verdict(tail), "tail-verdict", "alarm" if tail.alarm else "strong"
+            wording.tail_verdict(tail, findings),
+            "tail-verdict",
+            "alarm" if tail.alarm else "strong",
         )
+    if findings.capacity:
+        yield from _capacity(findings, findings.capacity, sentences)
     if traffic.causes and (causes := traffic.causes.mean.shares()):
         yield _causes_table(causes, verdict.cause)._replace(heading="Causes")
     if traffic.parts or traffic.total:
@@ -111,6 +118,8 @@ def _section(findings: Findings, own_notes: list[str]) -> Iterator[Paragraph | T
         yield Figure("The tail", [charts.tail_bars(traffic.tail, colors)])
         if tail.part is not None and tail.causes:
             yield Figure("What the slowest 1% have more of", [_causes_table(tail.causes, None)])
+    if findings.capacity and (model := findings.capacity.queue_model):
+        yield charts.latency_against_rate(findings.capacity, model)
     size = tail and tail.size
     if traffic.table and size:
         yield charts.time_against_value(traffic.table, size)
@@ -120,6 +129,18 @@ def _section(findings: Findings, own_notes: list[str]) -> Iterator[Paragraph | T
         yield stacks
     if traffic.slowest:
         yield requests.slowest(traffic.slowest, colors, size.name if size else None)
+
+
+def _capacity(findings: Findings, capacity: Capacity, verdicts: str) -> Iterator[Paragraph]:
+    """Say what the server can take, and give the fixes that the verdicts have not."""
+    yield Paragraph(
+        capacity_wording.capacity(capacity), tone="alarm" if capacity.overloaded else ""
+    )
+    if capacity.target:
+        yield Paragraph(capacity_wording.target(capacity.target, capacity), tone="strong")
+    for rank, fix in enumerate(findings.fixes, 1):
+        if (text := capacity_wording.fix(fix, capacity)) not in verdicts:
+            yield Paragraph(capacity_wording.ranked(rank, text))
 
 
 def _colors(traffic: Traffic) -> dict[Part, Color]:

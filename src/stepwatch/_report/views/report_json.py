@@ -5,6 +5,8 @@ from typing import Any
 
 from ..compare.limits import LimitCheck
 from ..findings import Findings
+from ..findings.capacity import Capacity
+from ..findings.fixes import Fix
 from ..findings.sizes import SizeEffect
 from ..findings.tail import TailVerdict
 from ..findings.verdict import Verdict
@@ -13,6 +15,7 @@ from ..model.parts import Part, Phase
 from ..model.request import OUTPUT_TIMES, LoggedRequest
 from ..model.times import QUANTILES, Times
 from ..model.traffic import Outputs, Tail, Traffic
+from ..wording import capacity as capacity_wording
 from ..wording import compare as compare_wording
 from ..wording import notes, terms
 from ..wording import report as wording
@@ -31,6 +34,8 @@ def model_json(findings: Findings) -> dict[str, Any]:
         "group": traffic.group and dict([traffic.group]),
         "verdict": _verdict_json(findings.verdict, wording.verdict(findings)),
         "causes": _causes_json(traffic.causes.mean.shares() if traffic.causes else []),
+        "capacity": findings.capacity and _capacity_json(findings.capacity),
+        "fixes": [_fix_json(fix, findings.capacity) for fix in findings.fixes],
         "source": traffic.source.name,
         "requests": traffic.requests,
         "errors": None if outcomes is None else outcomes.get("error", 0),
@@ -46,7 +51,9 @@ def model_json(findings: Findings) -> dict[str, Any]:
             for each in (traffic.routes if len(traffic.routes) > 1 else ())
         ],
         "bottleneck": _bottleneck_json(findings),
-        "tail": traffic.tail and findings.tail and _tail_json(traffic.tail, findings.tail),
+        "tail": traffic.tail
+        and findings.tail
+        and _tail_json(traffic.tail, findings.tail, findings),
         "slowest": list(map(request_json, traffic.slowest)),
         "notes": list(map(notes.sentence, traffic.notes)),
     }
@@ -101,8 +108,53 @@ def _verdict_json(verdict: Verdict | TailVerdict, sentence: str) -> dict[str, An
         "cause": site and site.cause,
         "share": verdict.share,
         **code_json(site),
+        "resource": site and site.resource and site.resource._asdict(),
+        "activity": site and site.activity,
         "sentence": sentence,
         "alarm": verdict.alarm,
+    }
+
+
+def _capacity_json(capacity: Capacity) -> dict[str, Any]:
+    bound, code, target, setup = (
+        capacity.bound,
+        capacity.code,
+        capacity.target,
+        capacity.load.demand.setup,
+    )
+    return {
+        "requests_per_second": capacity.requests_per_second,
+        "max_requests_per_second": capacity.max_requests_per_second,
+        "utilization": capacity.utilization,
+        "overloaded": capacity.overloaded,
+        "limit": bound
+        and {
+            "kind": bound.resource.kind,
+            "slots": bound.resource.size or capacity.load.demand.slots(bound.resource),
+            **{name: code and getattr(code, name) for name in ("function", "file", "line")},
+        },
+        "target": target
+        and {
+            "requests_per_second": target.requests_per_second,
+            "peak_requests_per_second": target.peak_requests_per_second,
+            "replicas_for_peak": target.replicas_for_peak,
+            "replicas_for_three_times_peak": target.replicas_for_three_times_peak,
+            "sentence": capacity_wording.target(target, capacity),
+        },
+        "replicas": capacity.load.replicas,
+        "workers": setup.workers,
+        "cores": setup.cores,
+        "sentence": capacity_wording.capacity(capacity),
+    }
+
+
+def _fix_json(fix: Fix, capacity: Capacity | None) -> dict[str, Any]:
+    now = capacity and capacity.max_requests_per_second
+    return {
+        "action": fix.kind.action,
+        "sentence": capacity_wording.fix(fix, capacity),
+        "max_requests_per_second": now and fix.gain and now * fix.gain,
+        "count": fix.count,
     }
 
 
@@ -138,12 +190,12 @@ def _bottleneck_json(findings: Findings) -> dict[str, Any] | None:
     return None
 
 
-def _tail_json(tail: Tail, verdict: TailVerdict) -> dict[str, Any]:
+def _tail_json(tail: Tail, verdict: TailVerdict, findings: Findings) -> dict[str, Any]:
     return {
-        "verdict": _verdict_json(verdict, wording.tail_verdict(verdict)),
+        "verdict": _verdict_json(verdict, wording.tail_verdict(verdict, findings)),
         "causes": _causes_json(verdict.causes),
         "cause": None if verdict.part is None else str(verdict.part),
-        "sentence": wording.tail_by_part(verdict, tail),
+        "sentence": wording.tail_by_part(verdict, tail, findings),
         "value": verdict.size and _size_json(verdict.size),
         "median_seconds": tail.typical,
         "slowest_seconds": tail.slowest,

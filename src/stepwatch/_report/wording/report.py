@@ -1,18 +1,19 @@
 """The sentences for the report's findings."""
 
 from ..findings import Findings
-from ..findings.advice import HELD_BY_OTHERS, MeanLoopHold, Remedy, choose_remedy, loop_hold
 from ..findings.bottleneck import BottleneckKind
 from ..findings.sizes import SizeEffect
 from ..findings.tail import TailKind, TailVerdict
-from ..findings.verdict import VerdictKind, between_steps
+from ..findings.verdict import MeanLoopHold, VerdictKind, between_steps, loop_hold
 from ..formatting import duration, number, percent, pluralize
 from ..model import parts
-from ..model.causes import BEFORE_APP, Culprit
+from ..model.causes import BEFORE_APP, HELD_BY_OTHERS, CauseSite, Culprit
 from ..model.request import FIRST_TOKEN
 from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL, CauseEvidence, Extent, Outputs, Tail
-from .terms import CAUSE_WORDS, HOW_TO_DIAGNOSE, function, subject
+from . import capacity
+from .terms import ACTIVITY_WORDS, CAUSE_WORDS, HOW_TO_DIAGNOSE, POOL_NOUNS, function, subject
 
+_LONG_HOLD_SECONDS = 0.01  # Far more than a server and a framework need for one request.
 _NEARLY_ALL = 0.8  # A function with less of a cause's time has its share of it stated.
 
 _CANNOT_TELL = {
@@ -28,14 +29,17 @@ _CANNOT_TELL = {
         "uvloop, and a Python with the GIL."
     ),
 }
-_REMEDIES = {
-    Remedy.MOVE_SEVERAL_FUNCTIONS: "Run them in a thread, or make the endpoint a plain `def`.",
-    Remedy.ADD_WORKERS: "The worker has more to do than it can, so add workers.",
-    Remedy.MOVE_BACKGROUND_CODE: "Run it in a thread or another process.",
-    Remedy.ENCODE_IN_THREAD: (
-        "Send less, or encode the reply yourself, in a thread, and return a `Response`."
-    ),
-}
+_PAUSED = (
+    "the process was paused, as by SIGSTOP, a debugger or a frozen container. No code is to blame."
+)
+_DECLARE_THE_QUEUE = (
+    "That is a future, which other code of the app's resolves. If that is a batcher, declare the "
+    "wait with `enqueue()` and its work with `batch()`, to see what it does."
+)
+_NAGLE = (
+    "Connections lack TCP_NODELAY, so clients can wait about 40 ms longer than these times show "
+    "(Nagle's algorithm). Set it on the server's sockets; with uvicorn, `--loop uvloop` does."
+)
 _ADVICE_BY_PHASE: dict[parts.Part, str] = {
     parts.BODY: "It holds the upload, and what the app does before it reads, such as a dependency.",
     parts.BEFORE_STEPS: "It holds parsing and the wait for a thread.",
@@ -62,7 +66,10 @@ def verdict(findings: Findings) -> str:
             "model loads, and a scrape cannot tell when. Use --watch, or the JSON log, to judge "
             "the rest."
         )
-    return _diagnosed(findings, traffic.causes) if traffic.causes else _undiagnosed(findings)
+    if not traffic.causes:
+        return _undiagnosed(findings)
+    lacks_nodelay = traffic.load and traffic.load.demand.setup.lacks_nodelay
+    return _join(_diagnosed(findings, traffic.causes), _NAGLE if lacks_nodelay else None)
 
 
 def _diagnosed(findings: Findings, evidence: CauseEvidence) -> str:
@@ -73,10 +80,20 @@ def _diagnosed(findings: Findings, evidence: CauseEvidence) -> str:
     if found.kind is VerdictKind.TOO_QUICK_TO_DIVIDE:
         return f"Requests take {total}, too little to divide."
     assert found.culprit
-    culprit, cause = found.culprit, found.culprit.site.cause
-    opening = _spent(cause, found.share)
+    culprit, site = found.culprit, found.culprit.site
+    if site.activity == "paused":
+        return f"For about {percent(found.share)} of the time {_PAUSED}"
+    opening = _spent_on(site, found.share)
+    # Where only the tail raises an alarm, the fixes are for the tail.
+    has_fixes = found.alarm or found.overhead or not (findings.tail and findings.tail.alarm)
+    advice = _advice(site, findings if has_fixes else None)
+    if found.overhead:
+        activity, share = found.overhead
+        where = f", in {function(site)}" if site.activity == activity and site.function else ""
+        cost = f"{percent(share)} of the time is due to {ACTIVITY_WORDS[activity].noun}{where}"
+        return f"{opening}. About {cost}. {advice}"
     if found.kind is VerdictKind.WAIT:
-        return _with_code_and_advice(opening, culprit, loop_hold(culprit, evidence))
+        return _join(_with_code(opening, culprit, loop_hold(site, evidence)), advice)
     if found.kind is VerdictKind.QUICK:
         return _join(f"{opening}, but requests take only {total}.", _closing(findings, "Nothing"))
     opening, closing = f"{opening}{_location(culprit)}.", _closing(findings, "Nothing else")
@@ -85,8 +102,16 @@ def _diagnosed(findings: Findings, evidence: CauseEvidence) -> str:
             f"Each request also holds the event loop for about {duration(evidence.own_loop_hold)}, "
             "which will stall the others under load."
         )
-        return _join(opening, closing, hold, CAUSE_WORDS["event_loop"].advice)
-    return _join(opening, CAUSE_WORDS[cause].advice, closing)
+        advice = _advice(CauseSite("event_loop"), findings if has_fixes else None)
+        return _join(opening, closing, hold, advice)
+    return _join(opening, _advice(site, None), closing)
+
+
+def _advice(site: CauseSite, findings: Findings | None) -> str:
+    """Return the best of the findings' fixes, or else what holds for any code."""
+    if findings and findings.fixes:
+        return capacity.fix(findings.fixes[0], findings.capacity)
+    return _DECLARE_THE_QUEUE if site.activity == "future" else CAUSE_WORDS[site.cause].advice
 
 
 def _join(*sentences: str | None) -> str:
@@ -125,7 +150,7 @@ def _undiagnosed(findings: Findings) -> str:
             share = percent(between_steps(traffic) / traffic.mean)
             return (
                 f"Work is waiting for a thread now, and {share} of the time is outside steps. "
-                "Raise the pool's limit, or add workers. To see which code holds the threads, "
+                f"{CAUSE_WORDS['thread_pool'].advice} To see which code holds the threads, "
                 f"{HOW_TO_DIAGNOSE}."
             )
     sentence = bottleneck(findings)
@@ -141,30 +166,45 @@ def _spent(cause: str, share: float | None, whole: str = "time") -> str:
     return f"{about}{percent(share)} of the {whole} is spent {CAUSE_WORDS[cause].activity}"
 
 
-def _with_code_and_advice(opening: str, culprit: Culprit, hold: MeanLoopHold | None = None) -> str:
-    site, words = culprit.site, CAUSE_WORDS[culprit.site.cause]
-    remedy = choose_remedy(culprit, hold)
-    advice = _REMEDIES.get(remedy, words.advice)
+def _spent_on(site: CauseSite, share: float | None, whole: str = "time") -> str:
+    """Like `_spent`, but name the resource or the batcher where the site has one."""
+    about = f"About {percent(share)} of the {whole} is spent"
+    if site.activity == "batcher":
+        return f"{about} in the queue of a batcher of the app's"
+    if (resource := site.resource) is None:
+        return _spent(site.cause, share, whole)
+    size = f" of {resource.slots:,}" if resource.slots and resource.kind != "lock" else ""
+    return f"{about} waiting for a {POOL_NOUNS[resource.kind]}{size}, in {function(resource)}"
+
+
+def _with_code(opening: str, culprit: Culprit, hold: MeanLoopHold | None = None) -> str:
+    site = culprit.site
     if site.cause == "gc" and site.generation is not None:
-        return f"{opening}, mostly for generation {site.generation}. {advice}"
+        return f"{opening}, mostly for generation {site.generation}."
+    if site.activity == "batcher" and site.function:
+        return f"{opening}, which is busy in {function(site)}."
     if site.cause not in HELD_BY_OTHERS:
-        return f"{opening}{_location(culprit)}. {advice}"
-    return f"{opening}. {_holder(culprit, remedy, hold)}. {advice}"
+        return f"{opening}{_location(culprit)}."
+    return f"{opening}. {_holder(culprit, hold)}."
 
 
-def _holder(culprit: Culprit, remedy: Remedy, hold: MeanLoopHold | None) -> str:
-    """Say which code holds the loop, the threads or the interpreter lock."""
+def _holder(culprit: Culprit, hold: MeanLoopHold | None) -> str:
+    """Say which code holds the loop, the threads, the interpreter lock or a resource."""
     site, deed = culprit.site, CAUSE_WORDS[culprit.site.cause].deed
     if not site.names_code:
-        return f"This source does not tell which code {deed}"
+        return (
+            "Its holder is not known"
+            if site.resource
+            else f"This source does not tell which code {deed}"
+        )
     how_long = ""
     if hold:
         unit = "request" if hold.is_per_request else "call"
         how_long = f", for about {duration(hold.seconds)} a {unit} on average"
-    if remedy is Remedy.MOVE_SEVERAL_FUNCTIONS:
-        several = f"Several functions of `{site.route}` block it"
-        return f"{several}{how_long}; the largest is {function(site)}"
     if not culprit.dominates:
+        if site.route and hold and hold.seconds >= _LONG_HOLD_SECONDS:
+            several = f"Several functions of `{site.route}` block it"
+            return f"{several}{how_long}; the largest is {function(site)}"
         return f"No one function {deed}; the largest is {function(site)}"
     where = f", in {function(site)}" if site.function else ""
     if site.distinct_step:
@@ -173,6 +213,8 @@ def _holder(culprit: Culprit, remedy: Remedy, hold: MeanLoopHold | None) -> str:
         who, where = function(site), ""
     elif site.route:
         who = f"`{site.route}`"
+    elif site.activity:
+        who = "The server's own work"
     else:
         who = "Code outside any request" if site.route == "" else "Other code"
     return f"{who} {deed}{where}{how_long}"
@@ -222,8 +264,9 @@ def _bottleneck_needs_diagnosis(findings: Findings) -> bool:
     )
 
 
-def tail_verdict(found: TailVerdict) -> str:
-    sentence = _tail_cause(found)
+def tail_verdict(found: TailVerdict, findings: Findings) -> str:
+    """Only one verdict gives advice on a wait, so that the report cannot contradict itself."""
+    sentence = _tail_cause(found, findings)
     if not (found.size and found.size.small_seconds):
         return sentence
     behind, alone = map(duration, found.size.small_seconds)
@@ -235,7 +278,7 @@ def tail_verdict(found: TailVerdict) -> str:
     )
 
 
-def _tail_cause(found: TailVerdict) -> str:
+def _tail_cause(found: TailVerdict, findings: Findings) -> str:
     times = _tail_times(found.tail, found.size)
     match found.kind:
         case TailKind.NO_TAIL:
@@ -246,7 +289,7 @@ def _tail_cause(found: TailVerdict) -> str:
             needed = pluralize(MIN_REQUESTS_TO_EXPLAIN_TAIL, "request")
             return f"{times}. They are too few to tell why: that takes a log of {needed}."
         case TailKind.ONLY_PART:
-            return tail_by_part(found, found.tail)
+            return tail_by_part(found, found.tail, findings)
         case TailKind.TOO_FEW_SAMPLES:
             return f"{times}. The data cannot tell why: too little of their time was sampled."
         case TailKind.HELD_LOOP:
@@ -255,18 +298,22 @@ def _tail_cause(found: TailVerdict) -> str:
                 f"To see by what, {HOW_TO_DIAGNOSE}."
             )
     assert found.culprit
-    opening = f"{times}. {_spent(found.culprit.site.cause, found.share, 'difference')}"
+    site = found.culprit.site
+    if site.activity == "paused":
+        return f"{times}. For {percent(found.share)} of the difference {_PAUSED}"
+    opening = f"{times}. {_spent_on(site, found.share, 'difference')}"
     if found.kind is TailKind.SMALL_CAUSE:
         return f"{opening}."
     if found.kind is TailKind.BEHIND_LARGE_REQUESTS:
         return f"{opening}{_location(found.culprit)}."
-    return _with_code_and_advice(opening, found.culprit)
+    advice = _advice(site, findings if found.alarm else None)
+    return _join(_with_code(opening, found.culprit), None if findings.verdict.alarm else advice)
 
 
-def tail_by_part(found: TailVerdict, tail: Tail) -> str:
+def tail_by_part(found: TailVerdict, tail: Tail, findings: Findings) -> str:
     """Name the part that grows the most, unless that may only be the victim of a wait."""
     if found.alarm or found.kind is TailKind.TOO_FEW_REQUESTS:
-        return tail_verdict(found)
+        return tail_verdict(found, findings)
     times = _tail_times(tail, found.size)
     if found.part is None:
         return f"{times}: there is no tail to explain."

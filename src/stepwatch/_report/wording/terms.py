@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from ..formatting import pluralize
 from ..model import parts
-from ..model.causes import UNKNOWN, CauseSite, LoggedCause
+from ..model.causes import UNKNOWN, CauseSite, ContendedResource, LoggedCause
+from ..model.needs import NeedSite
 from ..model.request import shown_model
 from ..model.traffic import Traffic
 
@@ -15,6 +16,7 @@ class CauseWords(NamedTuple):
     activity: str
     """What follows "time is spent"."""
     advice: str = ""
+    """For when no fix could be worked out. It must hold for any code."""
     deed: str = ""
     """For a cause that points to other code than the request's own, what that code does."""
 
@@ -31,13 +33,18 @@ CAUSE_WORDS = {
     ),
     "event_loop": CauseWords(
         "waiting for the event loop",
-        "Run it in a thread, or make the endpoint a plain `def`.",
+        "A thread helps if that code waits or releases the GIL. Pure Python needs more workers.",
         "blocks it",
     ),
     "thread_pool": CauseWords(
         "waiting for a thread",
-        "Raise the pool's limit, give that code a pool of its own, or add workers.",
+        "If cores are free, raise the pool's limit. Otherwise make that code do less.",
         "holds the threads",
+    ),
+    "contention": CauseWords(
+        "waiting for a lock, a semaphore or a pool of connections",
+        "Raise its limit if what it guards can take more, or hold it for less long.",
+        "holds it",
     ),
     "queue": CauseWords(
         "waiting in a declared queue", "Add capacity, or speed up what the queue waits for."
@@ -48,8 +55,7 @@ CAUSE_WORDS = {
     ),
     "cpu_wait": CauseWords(
         "waiting for a core",
-        "Use fewer threads (as with OMP_NUM_THREADS) or workers, raise the container's CPU limit, "
-        "or move other processes away.",
+        "Check the container's CPU limit, and what else runs on the host.",
     ),
     "gil": CauseWords(
         "waiting for the interpreter lock",
@@ -62,10 +68,52 @@ CAUSE_WORDS = {
     ),
     "awaiting": CauseWords(
         "awaiting I/O or a timer",
-        "To be faster, look at what it awaits. If that is a lock or a semaphore, requests are "
-        "queueing there.",
+        "To be faster, look at what it awaits.",
     ),
     UNKNOWN: CauseWords("on something that the samples missed"),
+}
+
+POOL_NOUNS = {
+    "thread_pool": "thread pool",
+    "lock": "lock",
+    "semaphore": "semaphore",
+    "connection_pool": "connection pool",
+}
+
+
+class ActivityWords(NamedTuple):
+    noun: str
+    advice: str
+
+
+ACTIVITY_WORDS = {
+    "setup": ActivityWords(
+        "a set-up that requests repeat",
+        "Do that set-up once, at start-up, and share the client or the model that it makes.",
+    ),
+    "http_middleware": ActivityWords(
+        'layers of `@app.middleware("http")`',
+        "Each such layer starts a task and a stream for every request. Remove some, or rewrite "
+        "them as pure ASGI middleware.",
+    ),
+    "compression": ActivityWords(
+        "the compression of replies",
+        "Lower the level, as with `GZipMiddleware(compresslevel=1)`, or leave it to a proxy.",
+    ),
+    "encoding": ActivityWords(
+        "the encoding of large replies",
+        "Send less, or return a `Response` that is already encoded.",
+    ),
+    "parsing": ActivityWords(
+        "the parsing of large request bodies", "Take a smaller body, or a binary one."
+    ),
+    "thread_hops": ActivityWords(
+        "replies in many small chunks, with a hop to a thread for each",
+        "Send one `Response`, or fewer and larger chunks. A file or a `BytesIO` is sent by line.",
+    ),
+    "chunks": ActivityWords(
+        "replies in many small chunks", "Send one `Response`, or fewer and larger chunks."
+    ),
 }
 
 _SUBJECTS: dict[parts.Part, str] = {
@@ -91,7 +139,7 @@ def place(file: str | None, line: int | None) -> str:
     return f"{file}:{line}" if file and line else file or ""
 
 
-def function(site: CauseSite, quote: str = "`") -> str:
+def function(site: CauseSite | NeedSite | ContendedResource, quote: str = "`") -> str:
     """Return text such as "`forward` (model.py:41)"."""
     where = f" ({place(site.file, site.line)})" if site.file else ""
     return f"{quote}{site.function}{quote}{where}"
@@ -101,7 +149,10 @@ def code(site: CauseSite) -> str:
     """Return the code behind a cause in a few words, for a table."""
     if site.generation is not None:
         return f"generation {site.generation}"
-    route = "no request" if site.route == "" else site.route
+    if site.activity == "paused":
+        return "the process was paused"
+    no_request = "the server" if site.activity else "no request"
+    route = no_request if site.route == "" else site.route
     words = route, site.distinct_step, site.function and function(site, quote="")
     return ", ".join(filter(None, words))
 

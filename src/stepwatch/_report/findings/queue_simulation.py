@@ -1,0 +1,93 @@
+"""Replays requests' needs, at random arrivals, through the queue at the limiting resource."""
+
+import heapq
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ..model.needs import CPU, GIL, Resource, ServerLoad
+from ..model.target import LatencyTarget
+from ..model.times import Floats
+
+_REQUESTS = 20_000
+_BISECTIONS = 9
+_MAX_UTILIZATION = 0.98
+_CURVE_POINTS = 12
+
+
+class QueueModel(NamedTuple):
+    """One replica, as a queue at one resource that allows `max_rate` requests a second."""
+
+    load: ServerLoad
+    resource: Resource
+    max_rate: float
+
+
+@lru_cache(maxsize=4)  # The models of one server share a result.
+def highest_rate(model: QueueModel, target: LatencyTarget) -> float | None:
+    """Return the highest rate that meets a target, or None if even the lowest does not."""
+
+    def is_met(utilization: float) -> bool:
+        times = _latencies(model, utilization * model.max_rate, _REQUESTS)
+        seconds = times.mean() if target.quantile is None else np.quantile(times, target.quantile)
+        return bool(seconds <= target.seconds)
+
+    low, high = 0.0, _MAX_UTILIZATION
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if is_met(middle) else (low, middle)
+    return low * model.max_rate or None
+
+
+@lru_cache(maxsize=4)
+def latency_curve(model: QueueModel, quantile: float) -> list[tuple[float, float, float]]:
+    """Return rates up to near the capacity, each with the median and the quantile of latency."""
+    rates = np.linspace(0.05, 0.95, _CURVE_POINTS) * model.max_rate
+    times = (np.quantile(_latencies(model, r, _REQUESTS // 4), [0.5, quantile]) for r in rates)
+    return [(float(rate), float(a), float(b)) for rate, (a, b) in zip(rates, times, strict=True)]
+
+
+def _latencies(model: QueueModel, rate: float, requests: int) -> Floats:
+    load, resource, max_rate = model
+    chance = np.random.default_rng(0)  # Every rate gets the same draws, so latency rises with it.
+    arrivals = chance.exponential(1 / rate, requests).cumsum()
+    sizes = np.ones(requests)
+    if load.own_times is not None and load.own_times.mean():
+        sizes = chance.choice(load.own_times, requests) / load.own_times.mean()
+    # A request that runs on several cores at once acts as if there were fewer, faster ones.
+    need = min(load.demand.by_resource().get(resource, load.own_seconds), load.own_seconds)
+    slots = max(round(max_rate * need), 1)
+    held = slots / max_rate
+    serve = _taking_turns if resource in (CPU, GIL) else _in_order
+    ends = serve(arrivals.tolist(), (sizes * held).tolist(), slots)
+    latencies: Floats = np.array(ends) - arrivals + sizes * max(load.own_seconds - held, 0.0)
+    return latencies
+
+
+def _in_order(arrivals: list[float], needs: list[float], slots: int) -> list[float]:
+    """Return when each request ends, if each takes the first free slot and keeps it."""
+    free_at, ends = [0.0] * min(slots, len(arrivals)), []
+    for arrival, need in zip(arrivals, needs, strict=True):
+        ends.append(max(arrival, free_at[0]) + need)
+        heapq.heapreplace(free_at, ends[-1])
+    return ends
+
+
+def _taking_turns(arrivals: list[float], needs: list[float], slots: int) -> list[float]:
+    """Return when each request ends, if all share the slots equally, as threads share the GIL."""
+    ends = [0.0] * len(arrivals)
+    present: list[tuple[float, int]] = []  # A heap, by the `progress` at which each ends.
+    now = progress = 0.0  # The service that a request would have had if it were always present.
+    for index, arrival in enumerate([*arrivals, float("inf")]):
+        while present:
+            speed = min(slots / len(present), 1.0)
+            if (end := now + (present[0][0] - progress) / speed) > arrival:
+                progress += (arrival - now) * speed
+                break
+            progress, finished = heapq.heappop(present)
+            ends[finished] = now = end
+        if index < len(arrivals):
+            now = arrival
+            heapq.heappush(present, (progress + needs[index], index))
+    return ends

@@ -1,0 +1,153 @@
+"""Works out a server's load from the table of all its requests."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..model.causes import BEFORE_APP, OWN_WORK, UNKNOWN, CauseBreakdown
+from ..model.needs import CPU, EVENT_LOOP, Demand, ServerLoad, ServerSetup
+from ..model.request import (
+    APP_SECONDS,
+    CPU_RATE,
+    LOOP_CPU_RATE,
+    NEEDS_BASIS,
+    THROTTLED_SHARE,
+    WORKER_RATE,
+)
+from ..model.table import Quantity, RequestTable
+from ..model.times import Floats
+
+_MEASURE = Quantity.MEASURE
+_MIN_REQUESTS = 5
+_MIN_PAUSE_SECONDS = 1.0  # A shorter time with no request in flight is part of the traffic.
+_RECENT_SECONDS = 60.0
+_MIN_BACKLOG_GROWTH = (
+    0.03  # Seconds of latency for each second, which is arrivals over ends, less 1.
+)
+_MAX_WAIT_SHARE_IN_OWN_TIMES = 0.3
+_OWN_TIMES = 2000
+# An idle worker's timers and its sampler take about this much of a core. A CPU clock is used only
+# where it shows five times as much, and the samples elsewhere.
+_IDLE_LOOP_RATE, _IDLE_CPU_RATE = 0.01, 0.03
+
+
+def server_load(
+    table: RequestTable, causes: CauseBreakdown, hosts: Mapping[int, str]
+) -> ServerLoad | None:
+    """Take the diagnosed requests, their mean's causes, and the host of each worker's code."""
+    basis, requests = table.sum(_MEASURE, NEEDS_BASIS), table.requests()
+    if not basis or requests < _MIN_REQUESTS:
+        return None
+    # The requests that have needs stand for the others, in proportion to their time.
+    app_seconds = table.sum(_MEASURE, APP_SECONDS) / requests
+    by_site = {
+        site: table.sum(Quantity.NEED, site) / basis * app_seconds
+        for site in table.names(Quantity.NEED)
+    }
+    arrivals = table.rows["arrived_at"]
+    order = arrivals.argsort()
+    arrivals, totals, weights = arrivals[order], table.total[order], table.weight[order]
+    active_seconds, busy_seconds = _active_and_busy_seconds(arrivals, arrivals + totals)
+    workers_by_host = _concurrent_workers(table, hosts)
+    setup = _setup(table, max(workers_by_host.values()))
+    own_seconds = sum(map(causes.seconds, (*OWN_WORK, UNKNOWN, "gc")))
+    before_app = sum(table.sum(Quantity.CAUSE, n) for n in _names_before_app(table)) / requests
+    waits_in_app = causes.total - before_app - own_seconds
+    rate = requests / active_seconds
+    return ServerLoad(
+        _with_cpu_clocks(Demand(setup, by_site), table),
+        round(requests),
+        own_seconds,
+        causes,
+        replicas=len(workers_by_host),
+        rate=rate,
+        peak_rate=max(rate, _peak_rate(arrivals, weights, active_seconds)),
+        busy_share=busy_seconds / active_seconds,
+        is_backlog_growing=_is_backlog_growing(arrivals, totals),
+        own_times=None
+        if waits_in_app > _MAX_WAIT_SHARE_IN_OWN_TIMES * app_seconds
+        else _spread(table.column(_MEASURE, APP_SECONDS), table.weight),
+        cores_used=(used := _median(table.column(_MEASURE, CPU_RATE))) and used * setup.workers,
+        throttled_share=table.sum(_MEASURE, THROTTLED_SHARE) / table.count(_MEASURE, NEEDS_BASIS),
+    )
+
+
+def _names_before_app(table: RequestTable) -> list[object]:
+    return [name for name in table.names(Quantity.CAUSE) if name[0] in BEFORE_APP]
+
+
+def _active_and_busy_seconds(arrivals: Floats, ends: Floats) -> tuple[float, float]:
+    """Return the log's length without long pauses, and the time with any request in flight."""
+    idle = np.maximum(arrivals[1:] - np.maximum.accumulate(ends)[:-1], 0.0)
+    usual_gap = np.quantile(np.diff(arrivals), 0.9) if len(idle) else 0.0
+    pauses = idle[idle > max(_MIN_PAUSE_SECONDS, 5 * usual_gap)]
+    span = max(float(ends.max() - arrivals[0]), 1e-6)
+    return max(span - float(pauses.sum()), 1e-6), span - float(idle.sum())
+
+
+def _peak_rate(arrivals: Floats, weights: Floats, active_seconds: float) -> float:
+    """Return the rate of the busiest minute, or of the busiest half of a shorter log."""
+    width = min(_RECENT_SECONDS, active_seconds / 2)
+    totals = np.concatenate([[0.0], weights.cumsum()])
+    return float((totals[arrivals.searchsorted(arrivals + width)] - totals[:-1]).max() / width)
+
+
+def _is_backlog_growing(arrivals: Floats, totals: Floats) -> bool:
+    """Tell whether latency rose from each third of the latest arrivals to the next."""
+    is_recent = arrivals > arrivals[-1] - _RECENT_SECONDS
+    if is_recent.sum() < 30:
+        return False
+    times, latencies = (
+        [np.median(third) for third in np.array_split(values[is_recent], 3)]
+        for values in (arrivals, totals)
+    )
+    rises = np.diff(latencies) > _MIN_BACKLOG_GROWTH * np.diff(times)
+    return bool(rises.all() and latencies[2] > 1.5 * latencies[0])
+
+
+def _concurrent_workers(table: RequestTable, hosts: Mapping[int, str]) -> Counter[str]:
+    """Count, by host, the workers that were serving at the middle request. Others replaced them."""
+    arrivals, codes = table.rows["arrived_at"], table.rows["worker"]
+    middle = np.median(arrivals)
+    serving = np.intersect1d(codes[arrivals <= middle], codes[arrivals >= middle])
+    return Counter(hosts.get(int(code), "") for code in serving) or Counter([""])
+
+
+def _setup(table: RequestTable, workers_seen: int) -> ServerSetup:
+    """Return the set-up that most lines give. A worker that had no request is in no line."""
+    setups = table.names(Quantity.SETUP)
+    setup: ServerSetup = max(setups, key=lambda each: table.count(Quantity.SETUP, each))
+    lacks_nodelay = any(each.lacks_nodelay for each in setups)
+    return setup._replace(workers=setup.workers or workers_seen, lacks_nodelay=lacks_nodelay)
+
+
+def _with_cpu_clocks(demand: Demand, table: RequestTable) -> Demand:
+    """Correct the samples, which miss very short work and the server's own, by the CPU clocks."""
+    rates = table.column(_MEASURE, WORKER_RATE)
+    for resource, measure, idle in (
+        (EVENT_LOOP, LOOP_CPU_RATE, _IDLE_LOOP_RATE),
+        (CPU, CPU_RATE, _IDLE_CPU_RATE),
+    ):
+        cpu_rates, sampled = (
+            table.column(_MEASURE, measure),
+            demand.by_resource().get(resource, 0.0),
+        )
+        each = _median(np.maximum(cpu_rates - idle, idle / 10) / rates)
+        if each and (not sampled or (_median(cpu_rates) or 0.0) > 5 * idle):
+            # A blocking call holds the loop without using its CPU time.
+            demand = demand.with_total(resource, each if resource == CPU else max(each, sampled))
+    return demand
+
+
+def _median(values: Floats) -> float | None:
+    known = values[~np.isnan(values)]
+    return float(np.median(known)) if len(known) else None
+
+
+def _spread(values: Floats, weights: Floats) -> Floats:
+    """Return evenly spaced quantiles, which are a sample with equal weights."""
+    order = values.argsort()
+    ranks = (np.arange(_OWN_TIMES) + 0.5) / _OWN_TIMES * weights.sum()
+    sample: Floats = values[order][weights[order].cumsum().searchsorted(ranks)]
+    return sample

@@ -1,0 +1,175 @@
+"""The sentences for capacity, a target, and each fix."""
+
+from ..findings.capacity import Capacity, TargetRate
+from ..findings.fixes import Fix, FixKind
+from ..formatting import duration, number, percent, pluralize
+from ..model.needs import POOLS, Resource
+from .terms import ACTIVITY_WORDS, POOL_NOUNS, function
+
+_LIGHT_UTILIZATION = 0.5
+_CHEAPER_MODEL = "batch requests, or use a smaller or quantised model"
+
+
+def rate(per_second: float) -> str:
+    """Format an estimate, which has two significant digits at best."""
+    return number(float(f"{per_second:.2g}"))
+
+
+def resource(found: Resource, capacity: Capacity) -> str:
+    setup = capacity.load.demand.setup
+    workers = pluralize(setup.workers, "worker")
+    if found.kind == "cpu":
+        return f"its {number(setup.cores)} core{'' if setup.cores == 1 else 's'}"
+    if found.kind not in POOLS:
+        return f"the {'GIL' if found.kind == 'gil' else 'event loop'} of {workers}"
+    return _pool(found) + (f" in each of {workers}" if setup.workers > 1 else "")
+
+
+def _pool(found: Resource) -> str:
+    if found.name == "batcher":
+        return "the batcher"
+    size = f" of {found.size:,}" if found.size and found.kind != "lock" else ""
+    if found.kind == "thread_pool":
+        return f"{'anyio' if found.name == 'anyio' else 'an executor'}'s pool{size} threads"
+    place = f" at {found.name}" if ":" in (found.name or "") else ""
+    return f"the {POOL_NOUNS[found.kind]}{size}{place}"
+
+
+def capacity(found: Capacity) -> str:
+    served, most = found.requests_per_second, found.max_requests_per_second
+    sentences = []
+    if found.overloaded:
+        sentences.append("The server is overloaded: requests arrive faster than they end.")
+    if most is None or found.bound is None:
+        now = f"It serves {rate(served)} requests a second. " if served else ""
+        unknown = "Its capacity is unknown, because requests wait for something of unknown size."
+        return " ".join([*sentences, now + unknown])
+    who = "It" if found.load.replicas == 1 else f"With {found.load.replicas} replicas it"
+    limit = resource(found.bound.resource, found)
+    if served:
+        sentences.append(
+            f"{who} serves {rate(served)} requests a second and can take about {rate(most)}, so it "
+            f"is {percent(found.utilization)} utilised."
+        )
+    else:
+        sentences.append(f"{who} can take about {rate(most)} requests a second.")
+    where = f", mostly in {function(found.code)}" if found.code and found.code.function else ""
+    sentences.append(f"The limit is {limit}{where}.")
+    if found.share < 0.95:
+        sentences.append("That is for today's mix with the server's other requests.")
+    if found.bound.resource.name == "batcher":
+        sentences.append("It can take more if its batches can grow.")
+    elif (found.utilization or 0.0) < _LIGHT_UTILIZATION:
+        sentences.append(
+            "From light traffic that is a ceiling: a lock or a service for which nobody has yet "
+            "waited may give out first."
+        )
+    return " ".join(sentences)
+
+
+def target(found: TargetRate, capacity: Capacity) -> str:
+    goal = f"{found.target.statistic} under {duration(found.target.seconds)}"
+    if found.requests_per_second is None:
+        return f"No rate keeps {goal}: requests take longer than that with no queue at all."
+    text = f"For {goal}, it can take {rate(found.requests_per_second)} random arrivals a second."
+    if found.peak_requests_per_second and found.replicas_for_peak:
+        text += (
+            f" The peak of {rate(found.peak_requests_per_second)} takes "
+            f"{pluralize(found.replicas_for_peak, 'replica')}, and three times that takes "
+            f"{found.replicas_for_three_times_peak:,}."
+        )
+    if capacity.load.own_times is None:
+        text += (
+            " This takes all requests to be alike, since this source does not show how they vary."
+        )
+    return text
+
+
+def fix(found: Fix, capacity: Capacity | None) -> str:
+    """Return the change, and then what it is expected to give."""
+    now = capacity.max_requests_per_second if capacity else None
+    if not (found.gain and now):
+        return _change(found, capacity)
+    gain = f"about {rate(found.gain * now)} requests a second, against {rate(now)} now"
+    return f"{_change(found, capacity)} That would serve {gain}."
+
+
+def ranked(rank: int, sentence: str) -> str:
+    return f"{'To take more' if rank == 1 else 'Or else'}: {sentence}"
+
+
+def plot_caption(found: Capacity) -> str:
+    return (
+        "Simulated latency at each rate of random arrivals, up to the capacity of about "
+        f"{rate(found.max_requests_per_second or 0.0)} requests a second."
+    )
+
+
+def _change(found: Fix, capacity: Capacity | None) -> str:
+    name = f"`{found.code.function}`" if found.code and found.code.function else "that code"
+    time = duration(found.seconds or 0.0)
+    match found.kind:
+        case FixKind.THREAD:
+            return (
+                f"Call {name} with `asyncio.to_thread`: it does not hold the GIL for "
+                f"{percent(1 - (found.gil_share or 0.0))} of its time."
+            )
+        case FixKind.THREAD_FOR_SHORT_REQUESTS:
+            return (
+                f"Calling {name} with `asyncio.to_thread` adds no capacity, but lets short "
+                "requests past long ones."
+            )
+        case FixKind.THREAD_FOR_BACKGROUND_CODE:
+            return f"Run {name} in a thread or, if it is pure Python, in another process."
+        case FixKind.WORKERS:
+            return _workers(found, name, time)
+        case FixKind.RAISE_LIMIT if found.resource:
+            to = f" to {found.count:,}" if found.count else ""
+            guarded = (
+                "" if found.resource.kind == "thread_pool" else ", if what it guards can take it"
+            )
+            return f"Raise {_pool(found.resource)}{to}{guarded}."
+        case FixKind.OWN_POOL:
+            return f"Give {name} a thread pool of its own, so that other routes do not wait for it."
+        case FixKind.FEWER_THREADS:
+            return (
+                f"Each call uses {found.count} native threads, and several run at once. Use one, "
+                "with `torch.set_num_threads(1)` or OMP_NUM_THREADS=1."
+            )
+        case FixKind.MORE_CORES:
+            return "Add a replica, or double both the cores and the workers."
+        case FixKind.RAISE_QUOTA if capacity:
+            load = capacity.load
+            return (
+                f"Raise the container's CPU limit of {number(load.demand.setup.cores)}: it was "
+                f"throttled in {percent(load.throttled_share)} of the kernel's periods."
+            )
+        case FixKind.AWAY_FROM_RIVALS if capacity:
+            used, cores = capacity.load.cores_used or 0.0, capacity.load.demand.setup.cores
+            return (
+                f"Other processes take the cores: this server gets {used:.1f} of {number(cores)}. "
+                "Move them away, or add cores."
+            )
+        case FixKind.HOLD_LESS:
+            return f"A lock lets one request in at a time, so make {name} hold it for less long."
+        case FixKind.LARGER_BATCHES:
+            return f"Give the batcher larger batches, or make {name} quicker."
+        case FixKind.LESS_OVERHEAD if found.activity:
+            return ACTIVITY_WORDS[found.activity].advice
+    return f"The cores are full, so only less work or more cores will help: {_CHEAPER_MODEL}."
+
+
+def _workers(found: Fix, name: str, time: str) -> str:
+    advice = f"Run {found.count} workers"
+    if found.resource and found.resource.kind in ("lock", "semaphore", "connection_pool"):
+        own = "batcher" if found.resource.name == "batcher" else POOL_NOUNS[found.resource.kind]
+        return f"{advice}, each with its own {own}, if what is behind it can take that."
+    if found.gil_share is None:
+        return f"{advice}."
+    threads = (
+        "a thread" if found.resource and found.resource.kind == "event_loop" else "more threads"
+    )
+    return (
+        f"{name[0].upper()}{name[1:]} holds the GIL for {percent(found.gil_share)} of its {time}, "
+        f"so {threads} will not help. {advice}."
+    )

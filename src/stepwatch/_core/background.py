@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from .._runtime import Thread, start_thread, watch_forks
+from .._runtime import Ballast, Thread, start_thread, watch_forks
 from .faults import Faults
 
 _T = TypeVar("_T")
@@ -79,10 +79,11 @@ class BackgroundWriter(Generic[_T]):
         self._wake.set()
 
     def _run(self) -> None:
+        ballast = Ballast()
         while True:
-            self._wake.wait()
+            ballast.wait(self._wake.wait)
             # Waking for each item would fight the event loop for the interpreter.
-            self._closing.wait(_GATHER_SECONDS)
+            ballast.wait(self._closing.wait, _GATHER_SECONDS)
             while self._write_some():
                 pass
             with self._lock:

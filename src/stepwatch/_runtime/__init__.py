@@ -6,12 +6,14 @@ No other package starts a thread or adds such a hook, and ruff checks that.
 from threading import Thread
 
 from . import collector
+from .ballast import Ballast
 from .exits import ExitStage, at_exit, watch_child_exit
 from .forks import around_fork, in_forked_child, watch_forks
 from .periodic import every_second
 from .threads import start_thread, try_start_thread
 
 __all__ = [
+    "Ballast",
     "ExitStage",
     "Thread",
     "around_fork",

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from .ballast import Ballast
 from .forks import add_weakly, in_forked_child
 from .threads import try_start_thread
 
@@ -26,8 +27,9 @@ def every_second(method: Callable[[], None]) -> None:
 
 
 def _run() -> None:
+    ballast = Ballast()
     while True:
-        time.sleep(1)
+        ballast.wait(time.sleep, 1)
         for job in _jobs.copy():
             _call(job)
 

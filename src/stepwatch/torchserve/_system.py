@@ -9,7 +9,7 @@ from typing import Any
 
 from .._core.metrics import RecorderMetrics
 from .._core.warnings import warn
-from .._runtime import Thread, start_thread, watch_forks
+from .._runtime import Ballast, Thread, start_thread, watch_forks
 from .._store import FileLock
 from ._catalog import GPU_UNITS
 from ._inputs import require
@@ -62,7 +62,8 @@ class SystemSampler:
         lock = self._metrics.store.election("torchserve-system")
         pause = _FIRST_CPU_SECONDS
         self._guarded(psutil.cpu_percent)  # The first reading only starts the average.
-        while not stop.wait(pause):
+        ballast = Ballast()
+        while not ballast.wait(stop.wait, pause):
             pause = self._interval
             self._guarded(self._sample, lock)
         if lock:

@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from ..._core.faults import Faults
-from ..._runtime import start_thread
+from ..._runtime import Ballast, start_thread
 from .settings import Destination, Settings
 
 _EXEMPLAR_FILTERS: dict[str, Callable[[], sdk_metrics.ExemplarFilter]] = {
@@ -182,10 +182,11 @@ class _Sender:
         return done
 
     def _run(self) -> None:
+        ballast = Ballast()
         while True:
             done = None
             with suppress(queue.Empty):
-                if (done := self._asked.get(timeout=self._seconds)) is None:
+                if (done := ballast.wait(self._asked.get, True, self._seconds)) is None:
                     return
             try:
                 self._flush()

@@ -10,7 +10,7 @@ import stepwatch
 from support import EXAMPLES, ROOT, run_script
 
 PAGES = {
-    str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 }
 
 
@@ -62,10 +62,9 @@ def test_nothing_says_to_install_the_package_by_its_name():
 def test_the_demo():
     command = [sys.executable, EXAMPLES / "demo.py"]
     output = subprocess.run(command, capture_output=True, text=True, timeout=240, check=True).stdout
-    [request_id] = re.findall(r"x-request-id: (\S+)", output)
-    assert f"stepwatch.trace requestId: {request_id}, preprocess_ms" in output
-    assert re.search(r'ts_inference_requests_total\{model_name="digits".*\} 300.0', output)
     lines = (EXAMPLES / "untouched.py").read_text().splitlines()
     [line] = [number for number, text in enumerate(lines, 1) if "model.predict" in text]
-    verdict = " ".join(output.partition("$ uvicorn")[0].split())
-    assert re.search(rf"event loop.{{0,200}}untouched.py:{line}\b", verdict)
+    report, comparison = " ".join(output.split()).split("$ stepwatch compare")
+    assert re.search(rf"event loop.{{0,200}}untouched.py:{line}\b", report)
+    assert re.search(r"`classify` holds the GIL .{0,80} Run \d+ workers", report)
+    assert "Faster" in comparison

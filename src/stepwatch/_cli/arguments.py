@@ -66,14 +66,6 @@ def _parser() -> argparse.ArgumentParser:
         help="split each model's JSON lines by route, worker, method, status, outcome or a label",
     )
     add(
-        "--since",
-        type=parse_moment,
-        metavar="TIME",
-        help="take only logged requests from this time on: an age such as 15m, a time of today "
-        "such as 14:30, or a date and time such as 2026-01-05T14:30:00Z",
-    )
-    add("--until", type=parse_moment, metavar="TIME", help="take only those before this time")
-    add(
         "--target",
         type=parse_target,
         metavar="LATENCY",
@@ -93,14 +85,26 @@ def _parser() -> argparse.ArgumentParser:
 def _add_compare(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     compare = add_parser(
         "compare",
-        help="say what has changed between two runs, or two versions",
+        help="say what has changed between two runs or versions, or at a deploy",
         description="Say whether requests have become slower or faster, by how much, and in which "
-        "step or cause. Each side is any source that the report reads.",
+        "step, cause or function. Each side is any source that the report reads.",
     )
-    compare.set_defaults(request=None, by=None, since=None, until=None)
+    compare.set_defaults(request=None, by=None)
     add = compare.add_argument
     add("before", metavar="BEFORE", help="a log, a directory of logs, a saved scrape or a URL")
-    add("after", nargs="?", metavar="AFTER", help="without it, compare two versions within BEFORE")
+    add(
+        "after",
+        nargs="?",
+        metavar="AFTER",
+        help="without it or --split, compare two versions in BEFORE",
+    )
+    add(
+        "--split",
+        type=parse_moment,
+        metavar="TIME",
+        help="compare the logged requests of one source before and after this time, which is "
+        "written as for --since",
+    )
     add("--versions", nargs=2, metavar=("OLD", "NEW"), help="the model versions to compare")
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--html", metavar="FILE", help="also write the comparison as one self-contained page")
@@ -110,6 +114,14 @@ def _add_compare(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def _add_shared_options(command: argparse.ArgumentParser, example_limits: str) -> None:
     """Add the options that `report` and `compare` both have."""
     add = command.add_argument
+    add(
+        "--since",
+        type=parse_moment,
+        metavar="TIME",
+        help="take only logged requests from this time on: an age such as 15m, a time of today "
+        "such as 14:30, or a date and time such as 2026-01-05T14:30:00Z",
+    )
+    add("--until", type=parse_moment, metavar="TIME", help="take only those before this time")
     add(
         "--fail-if",
         action="append",

@@ -6,7 +6,7 @@ from .._report.compare.limits import check_comparisons
 from .._report.compare.pairing import of_version, pair, two_versions
 from .._report.errors import CommandError
 from .._report.model.traffic import Traffic
-from .._report.read.reader import LineReader
+from .._report.read.reader import LineReader, SplitReader
 from .._report.read.sources import display_name
 from .._report.views import terminal
 from .._report.views.compare import compare_document
@@ -43,23 +43,42 @@ def compare(options: Namespace) -> int:
 def _read_sides(options: Namespace) -> tuple[list[Traffic], list[Traffic], list[str]]:
     """Return the traffic before, that after, and warnings."""
     first, second = options.before, options.after or options.before
-    if options.after == first == "-":
-        raise CommandError("only one of the two sources can be standard input.")
-    reader, warnings = read_sources([first], options)
-    if options.after:
-        later, more_warnings = read_sources([second], options)
-        warnings += more_warnings
-        if not options.versions:
-            warnings += later.servers.leave_out(reader.servers)
-            warnings += reader.servers.leave_out(later.servers)
-    before = _traffic(reader, first, warnings)
-    after = _traffic(later, second, warnings) if options.after else before
+    if options.split is not None:
+        before, after, warnings = _read_split(options)
+    elif options.after:
+        before, after, warnings = _read_two(options)
+    else:
+        reader, warnings = read_sources([first], options)
+        before = after = _traffic(reader, first, warnings)
     if options.versions:
         before = of_version(before, options.versions[0], display_name(first))
         after = of_version(after, options.versions[1], display_name(second))
-    elif not options.after:
+    elif not options.after and options.split is None:
         before, after = two_versions(before, display_name(first))
     return before, after, warnings
+
+
+def _read_two(options: Namespace) -> tuple[list[Traffic], list[Traffic], list[str]]:
+    first, second = options.before, options.after
+    if first == second == "-":
+        raise CommandError("only one of the two sources can be standard input.")
+    earlier, warnings = read_sources([first], options)
+    later, more_warnings = read_sources([second], options)
+    warnings += more_warnings
+    if not options.versions:
+        warnings += later.servers.leave_out(earlier.servers)
+        warnings += earlier.servers.leave_out(later.servers)
+    return _traffic(earlier, first, warnings), _traffic(later, second, warnings), warnings
+
+
+def _read_split(options: Namespace) -> tuple[list[Traffic], list[Traffic], list[str]]:
+    if options.after:
+        raise CommandError("--split divides one source, so name only one. It may be a directory.")
+    source, reader = options.before, SplitReader(options.since, options.split, options.until)
+    _, warnings = read_sources([source], options, reader)
+    before = _traffic(reader, source, warnings)
+    reader.later.selection.check(has_scrape=False)  # Its warnings are the same as those above.
+    return before, _traffic(reader.later, source, warnings), warnings
 
 
 def _traffic(reader: LineReader, source: str, warnings: list[str]) -> list[Traffic]:

@@ -13,10 +13,13 @@ from .._report.views import terminal
 HOW_TO_MEASURE = "To measure an app with no edit to it, serve it with `stepwatch run main:app`."
 
 
-def read_sources(sources: list[str], options: Namespace) -> tuple[LineReader, list[str]]:
+def read_sources(
+    sources: list[str], options: Namespace, reader: LineReader | None = None
+) -> tuple[LineReader, list[str]]:
     """Read each file or URL once, however often it is named. Return the result, and warnings."""
-    selection = Selection(options.by, options.since, options.until)
-    reader = LineReader(options.request, selection)
+    reader = reader or LineReader(
+        options.request, Selection(options.by, options.since, options.until)
+    )
     warnings: list[str] = []
     already_read: set[str] = set()
     for source in sources:
@@ -36,7 +39,7 @@ def read_sources(sources: list[str], options: Namespace) -> tuple[LineReader, li
         if len(sources) > 1 and was_read and reader.recognized_count == recognized_before:
             warnings.append(f"{display_name(source)} holds no requests.")
     if reader.recognized_count:
-        warnings += selection.check(has_scrape=bool(reader.scrape.series))
+        warnings += reader.selection.check(has_scrape=bool(reader.scrape.series))
     return reader, warnings + reader.warnings()
 
 

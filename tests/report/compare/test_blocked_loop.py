@@ -64,6 +64,34 @@ def test_a_wait_that_moves_is_no_change(compare, save, first, second):
     assert (model["verdict"]["result"], model["blocked_loop"]) == (expected, "after")
 
 
+def on_the_loop(ms, wait, lag, workers=1):
+    causes = cause("server_queue", wait, root="event_loop"), cause("running", ms, **FORWARD)
+    return log(
+        *(line(*causes, at=n * ms / 1e3, lag=lag, held=ms, worker=n % workers) for n in range(99))
+    )
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        pytest.param(on_the_loop(17.7, 5, lag=17, workers=2), id="a worker for each client"),
+        pytest.param(on_the_loop(17.7, 53, lag=17, workers=2), id="two workers"),
+        pytest.param(on_the_loop(17.6, 124, lag=6), id="less lag was seen"),
+    ],
+)
+def test_a_loop_that_is_still_blocked_is_not_said_to_have_changed(compare, save, after):
+    sides = save(on_the_loop(17.7, 124, lag=17), "before"), save(after)
+    for model in (compare.model(*sides), compare.model(*reversed(sides))):
+        assert model["blocked_loop"] is None
+        assert "blocked" not in " ".join([model["verdict"]["sentence"], *model["notes"]])
+
+
+def test_a_loop_that_was_freed_is_said_to_be(compare, save):
+    sides = save(diagnosed(is_blocked=True), "before"), save(diagnosed(is_blocked=False))
+    assert "is no longer blocked" in compare.run(*sides)[1]
+    assert "is now blocked" in compare.run(*reversed(sides))[1]
+
+
 @pytest.mark.parametrize("write", [diagnosed, kserve_lines])
 @pytest.mark.parametrize("is_blocked", [True, False])
 def test_a_slower_model_is_still_a_regression(compare, save, write, is_blocked):

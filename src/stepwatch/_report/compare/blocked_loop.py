@@ -2,6 +2,7 @@
 
 A blocked loop lets in one request at a time. The others wait in the kernel, where only diagnosis
 times them. Once the loop is free, that wait falls inside the app, whose times then seem longer.
+With diagnosis on both sides the causes show this. Without, it is inferred from lag and overlap.
 """
 
 from dataclasses import dataclass
@@ -9,18 +10,60 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..model.causes import is_material
+from ..model.parts import SERVER_QUEUE
 from ..model.traffic import Traffic
 from .comparison import FALL, RISE
+from .side import Side, shows_loop_wait
 
 _HELD_SHARE = 0.1  # Of the time in the app. A blocking call of a few ms shows as no more.
 
 
 def moved_wait(before: list[Traffic], after: list[Traffic]) -> int:
     """Return `RISE` if a wait has moved into the app, `FALL` if out of it, and else 0."""
-    first, second = _LoopUse.of(before), _LoopUse.of(after)
-    if first.kept_out_more_than(second):
-        return RISE
-    return FALL if second.kept_out_more_than(first) else 0
+    if all(any(map(shows_loop_wait, side)) for side in (before, after)):
+        earlier, later = _LoopCauses.of(before), _LoopCauses.of(after)
+        moved = earlier.is_blocked_unlike(later), later.is_blocked_unlike(earlier)
+    else:
+        first, second = _LoopUse.of(before), _LoopUse.of(after)
+        moved = first.kept_out_more_than(second), second.kept_out_more_than(first)
+    return RISE if moved[0] else FALL if moved[1] else 0
+
+
+class _LoopCauses(NamedTuple):
+    """What diagnosis tells of a source's event loop, for the mean request of all its models.
+
+    Attributes:
+        wait: How long it waited for the loop.
+        total: How long it took.
+        held_share: The share of its time in the app in which it held the loop itself.
+    """
+
+    wait: float
+    total: float
+    held_share: float
+
+    @classmethod
+    def of(cls, models: list[Traffic]) -> "_LoopCauses":
+        figures, weights = [], []
+        for traffic in models:
+            if (causes := traffic.causes) and traffic.in_app:
+                held_share = causes.own_loop_hold / (traffic.in_app.mean or 1.0)
+                at_server = Side(traffic).seconds(SERVER_QUEUE)
+                # Samples do not always find what held the loop during a wait at the server.
+                wait = max(causes.mean.seconds("event_loop"), held_share * at_server)
+                figures.append((wait, causes.mean.total, causes.own_loop_hold, traffic.in_app.mean))
+                weights.append(causes.requests)
+        wait, total, hold, in_app = map(float, np.average(figures, axis=0, weights=weights))
+        return cls(wait, total, hold / (in_app or 1.0))
+
+    def is_blocked_unlike(self, other: "_LoopCauses") -> bool:
+        """More workers or fewer clients shorten the wait too, but requests still hold the loop."""
+        return (
+            is_material(self.wait, self.total)
+            and other.wait * self.total < self.wait * other.total / 2
+            and other.held_share < max(self.held_share / 2, _HELD_SHARE)
+        )
 
 
 class _Concurrency(NamedTuple):

@@ -10,7 +10,9 @@ from ..model.notes import Caveat, Note, without_repeats
 from ..model.parts import OUTSIDE_STEPS, QUEUE, WAITS_BEFORE_APP, Part, is_step, order
 from ..model.times import QUANTILES
 from ..model.traffic import Extent, Traffic
-from .side import Side
+from .functions import FunctionKey, FunctionMatcher, representative_site
+from .side import Side, shows_loop_wait
+from .throughput import have_same_clients, mean_by_rate
 from .uncertainty import ChangeInterval, SampleStatistics, interval
 
 CONFIDENCE = 0.99
@@ -19,6 +21,8 @@ STATISTICS = {"mean": None, **QUANTILES}
 RISE, FALL = 1, -1
 
 _MIN_RELATIVE_CHANGE, _MIN_SECONDS = 0.01, 1e-6  # A smaller change is never called clear.
+_MIN_FUNCTION_SHARE = 0.005  # Of the mean request. A function with less is not compared.
+_MAX_FUNCTIONS = 30  # Those whose time differs most.
 _Z_SCORE = 2.6  # For a two-sided test at `CONFIDENCE`.
 # A log with a longer autocorrelation time, and fewer effective requests, gets a note.
 _LONG_AUTOCORRELATION_TIME, _FEW_EFFECTIVE_REQUESTS = 5, 30
@@ -44,17 +48,56 @@ class Change(NamedTuple):
         return self.seconds / self.before if self.before and self.seconds is not None else None
 
 
+class FunctionChange(NamedTuple):
+    """What one function adds to the mean request, on both sides."""
+
+    key: FunctionKey
+    site: CauseSite
+    change: Change
+
+    @property
+    def status(self) -> str | None:
+        """Whether it is "new" or "gone". Short of a clear change, samples may have missed it."""
+        if not self.change.direction:
+            return None
+        return "new" if not self.change.before else "gone" if not self.change.after else None
+
+
+class RateChange(NamedTuple):
+    """Requests a second on both sides."""
+
+    before: float
+    after: float
+    interval: tuple[float, float]
+    """What the change can be, as a fraction of the earlier rate."""
+    clients: float | None
+    """Their number, if it was fixed and the same on both sides. Else the rate is only the load."""
+
+    @property
+    def relative(self) -> float:
+        return self.after / self.before - 1
+
+    @property
+    def direction(self) -> int:
+        """`RISE` or `FALL` if the change is clear, and else 0."""
+        if abs(self.relative) < _MIN_RELATIVE_CHANGE:
+            return 0
+        return RISE if self.interval[0] > 0 else FALL if self.interval[1] < 0 else 0
+
+
 @dataclass(frozen=True)
 class SamplePair:
     """The same times on both sides.
 
     Attributes:
         moved_wait: The direction in which a change proves nothing, or 0.
+        by_rate: With a fixed number of clients, the same two means as the rates bound them.
     """
 
     before: SampleStatistics
     after: SampleStatistics
     moved_wait: int = 0
+    by_rate: tuple[SampleStatistics, SampleStatistics] | None = None
 
     @property
     def has_quantiles(self) -> bool:
@@ -62,6 +105,9 @@ class SamplePair:
 
     def change(self, quantile: float | None = None, alpha: float = ALPHA) -> Change:
         bounds = interval(self.before, self.after, quantile, alpha)
+        if self.by_rate and quantile is None:
+            by_rate = interval(*self.by_rate, None, alpha)
+            bounds = min(bounds, by_rate, key=lambda each: each.high - each.low)
         direction = RISE if bounds.low > 0 else FALL if bounds.high < 0 else 0
         change = Change(self.before.value(quantile), self.after.value(quantile), bounds, direction)
         smallest = max(_MIN_RELATIVE_CHANGE * (change.before or 0.0), _MIN_SECONDS)
@@ -97,13 +143,19 @@ class Comparison:
         self.sees_moved_wait = self.extent is Extent.TOTAL and all(
             any(part in side.parts for part in WAITS_BEFORE_APP) for side in self.sides
         )
-        self.whole = SamplePair(
-            self.before.whole(self.extent),
-            self.after.whole(self.extent),
-            0 if self.sees_moved_wait else moved_wait,
-        )
+        self.whole = self._whole()
         self._is_one_format = before.source.name == after.source.name
         self._has_shares = self.before.has_shares and self.after.has_shares
+
+    def _whole(self) -> SamplePair:
+        before, after = (side.whole(self.extent) for side in self.sides)
+        whole = SamplePair(before, after, 0 if self.sees_moved_wait else self.moved_wait)
+        first, second = (side.throughput for side in self.sides)
+        covers_all = all(self.extent in (Extent.TOTAL, side.source.extent) for side in self.sides)
+        if not (covers_all and first and second and have_same_clients(first, second)):
+            return whole
+        by_rate = mean_by_rate(before.mean, first, second), mean_by_rate(after.mean, second, first)
+        return replace(whole, by_rate=by_rate)
 
     def _common_extent(self) -> Extent:
         before, after = self.sides
@@ -118,6 +170,24 @@ class Comparison:
     @property
     def blocked_side(self) -> str:
         return "before" if self.moved_wait == RISE else "after"
+
+    @property
+    def causes_show_moved_wait(self) -> bool:
+        """Whether the causes show that only one side's loop is blocked. Else that is inferred."""
+        return bool(self.moved_wait) and all(shows_loop_wait(side.traffic) for side in self.sides)
+
+    @cached_property
+    def rate(self) -> RateChange | None:
+        """The change in requests a second, if both sides are logs with times."""
+        before, after = (side.throughput for side in self.sides)
+        if not (before and after):
+            return None
+        # The rate is the inverse of the gap between requests, so the sides swap.
+        bounds = interval(after.gaps, before.gaps, None, ALPHA)
+        clients = max(before.open_requests, after.open_requests) if self.whole.by_rate else None
+        return RateChange(
+            before.requests_per_second, after.requests_per_second, bounds[2:], clients
+        )
 
     @cached_property
     def totals(self) -> dict[str, Change]:
@@ -185,9 +255,37 @@ class Comparison:
         return SamplePair(self.before.cause(name), self.after.cause(name))
 
     def site_of(self, cause: str) -> CauseSite:
-        """Return the code behind a cause, on the side that has more of it."""
-        shares = [side.causes[cause] for side in self.sides if cause in side.causes]
-        return max(shares, key=lambda each: each.seconds).site
+        """Return the code behind the change in one of `causes`."""
+        assert self.matcher
+        direction = FALL if (self.causes[cause].seconds or 0.0) < 0 else RISE
+        return self.matcher.changed_site(cause, direction)
+
+    @cached_property
+    def matcher(self) -> FunctionMatcher | None:
+        before, after = (side.traffic.causes for side in self.sides)
+        return FunctionMatcher(before.mean, after.mean) if before and after else None
+
+    @cached_property
+    def functions(self) -> list[FunctionChange]:
+        """The change of what each function adds to the mean request, largest first."""
+        if not (self.matcher and all(side.names_functions for side in self.sides)):
+            return []
+        smallest = _MIN_FUNCTION_SHARE * max(self.whole.before.mean, self.whole.after.mean)
+        functions = [
+            (key, before, after)
+            for key, (before, after) in self.matcher.functions().items()
+            if max(before.total, after.total) >= smallest
+        ]
+        functions.sort(key=lambda each: -abs(each[2].total - each[1].total))
+        del functions[_MAX_FUNCTIONS:]
+        changes = []
+        for key, before, after in functions:
+            pair = SamplePair(self.before.sites(before.by_site), self.after.sites(after.by_site))
+            # Bonferroni's correction: each function is another chance of a false finding.
+            direction = pair.change(alpha=ALPHA / len(functions)).direction
+            site = representative_site(before, after, RISE if after.total >= before.total else FALL)
+            changes.append(FunctionChange(key, site, pair.change()._replace(direction=direction)))
+        return changes
 
     def failure_shares(self) -> tuple[float, float] | None:
         """Return the shares of requests that failed, if a two-proportion z-test finds a change."""
@@ -212,7 +310,7 @@ class Comparison:
             )
         elif self.extent is Extent.IN_APP:
             notes.append(Caveat.WAITS_LEFT_OUT())
-        if self.moved_wait and self.sees_moved_wait:
+        if self.causes_show_moved_wait:
             notes.append(Caveat.WAIT_MOVED(side=self.blocked_side))
         wholes = {"before": self.whole.before, "after": self.whole.after}
         for source, (name, times) in zip(sources, wholes.items(), strict=True):

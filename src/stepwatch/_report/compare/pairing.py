@@ -83,7 +83,8 @@ def two_versions(models: list[Traffic], source_name: str) -> tuple[list[Traffic]
     several = {name: _in_order(each) for name, each in versions.items() if len(each) > 1}
     if not several:
         raise CommandError(
-            f"{source_name} has no model with two versions. Name two sources: BEFORE and AFTER."
+            f"{source_name} has no model with two versions. Name two sources, BEFORE and AFTER, "
+            "or a moment with --split TIME."
         )
     for name, found in several.items():
         # Only numbers show which version is the earlier, and the wrong order would hide a rise.

@@ -1,18 +1,29 @@
 """One side of a comparison: a model's traffic, as statistics whose change can be bounded."""
 
+from collections.abc import Container
 from dataclasses import replace
 from functools import cached_property
 from math import sqrt
 
-from ..model.causes import WAITS
+import numpy as np
+
+from ..model.causes import BEFORE_APP, WAITS, CauseSite
 from ..model.parts import BEFORE_STEPS, QUEUE, SERVER_QUEUE, WAITS_BEFORE_APP, Part, is_step
-from ..model.times import Times
+from ..model.request import APP_SECONDS
+from ..model.table import WITH_CAUSES, Quantity
+from ..model.times import ExactTimes, Floats, Times
 from ..model.traffic import Extent, Traffic
 from . import autocorrelation
 from .autocorrelation import INDEPENDENT
+from .throughput import Throughput, throughput_of
 from .uncertainty import SampleStatistics
 
 _SECONDS_PER_SAMPLE = 0.05  # Of diagnosis, on a busy server.
+
+
+def shows_loop_wait(traffic: Traffic) -> bool:
+    """Tell whether diagnosis saw the wait at the server, where a blocked loop keeps requests."""
+    return bool(traffic.causes) and any(each.part is SERVER_QUEUE for each in traffic.parts)
 
 
 class Side:
@@ -26,7 +37,18 @@ class Side:
         self.requests = (traffic.total and traffic.total.count) or traffic.requests or 0
         self.has_shares = any(each.share is not None for each in traffic.parts)
         self.has_steps = any(is_step(each.part) and each.self_time for each in traffic.parts)
+        self.names_functions = bool(
+            traffic.causes and traffic.table and not traffic.causes.too_few_samples
+        )
         self._waits = [self.parts[part] for part in WAITS_BEFORE_APP if part in self.parts]
+
+    @cached_property
+    def throughput(self) -> Throughput | None:
+        return throughput_of(self.traffic.table)
+
+    @property
+    def requests_per_second(self) -> float | None:
+        return self.throughput.requests_per_second if self.throughput else None
 
     def seconds(self, *parts: Part) -> float:
         """Return what some parts add to the mean request."""
@@ -59,14 +81,50 @@ class Side:
         """Return what a cause adds to each request."""
         if not (self.traffic.causes and name in self.causes):
             return SampleStatistics(self.requests, 0.0, 0.0)
-        seconds = self.causes[name].seconds
-        if (times := self.traffic.causes.times.get(name)) is None:
+        return self.sites({site for site in self.traffic.causes.mean.by_site if site.cause == name})
+
+    def sites(self, sites: Container[CauseSite]) -> SampleStatistics:
+        """Return what some causes and their code add to each request."""
+        by_site = self.traffic.causes.mean.by_site if self.traffic.causes else {}
+        if not (seconds := sum(each for site, each in by_site.items() if site in sites)):
+            return SampleStatistics(self.requests, 0.0, 0.0)
+        if (times := self._times_at(sites)) is None:
             # A request has a sample more or less by chance: a Bernoulli variance, of at most 1/4.
             sampling_variance = _SECONDS_PER_SAMPLE * min(seconds, _SECONDS_PER_SAMPLE / 4)
             return self._from_mean(seconds, sampling_variance)
-        sampled = self._per_request(self._statistics(times))
-        scale = seconds / sampled.mean if sampled.mean else 1.0  # As the report scales its samples.
-        return replace(sampled, mean=seconds, variance=sampled.variance * scale**2)
+        # The report scales the samples to fit the exact times.
+        sampled = self._statistics(times)
+        variance = sampled.variance * (seconds / sampled.mean) ** 2
+        return SampleStatistics(sampled.count, seconds, variance, sampled.autocorrelation)
+
+    def _times_at(self, sites: Container[CauseSite]) -> ExactTimes | None:
+        """Return a time for each logged request, whose mean varies as the sites' estimate does.
+
+        That estimate is the exact time in the app, times the sites' share of the samples. This is
+        the usual linearization of such a ratio estimator. Without it, the chance of which requests
+        were sampled would count as noise in a function that has all of the time.
+        """
+        if (table := self.traffic.table) is None:
+            return None
+        is_diagnosed = table.rows["detail"] == WITH_CAUSES
+        weights, names = table.weight[is_diagnosed], table.names(Quantity.CAUSE)
+
+        def column(quantity: Quantity, *names: object) -> Floats:
+            return np.nan_to_num(table.column(quantity, *names)).compress(is_diagnosed)
+
+        measured = [name for name in names if name[0] in BEFORE_APP]
+        sampled = [name for name in names if name[0] not in BEFORE_APP]
+        values = column(Quantity.CAUSE, *(name for name in measured if name[1] in sites))
+        here = column(Quantity.CAUSE, *(name for name in sampled if name[1] in sites))
+        if here.any():
+            anywhere = column(Quantity.CAUSE, *sampled)
+            in_app = column(Quantity.MEASURE, APP_SECONDS)
+            share, scale = (
+                np.sum(each * weights) / np.sum(anywhere * weights) for each in (here, in_app)
+            )
+            values = values + share * in_app + scale * (here - share * anywhere)
+        seconds = float(np.sum(values * weights))
+        return ExactTimes(values, weights, seconds) if seconds > 0 else None
 
     def _statistics(self, times: Times) -> SampleStatistics:
         count = times.count or self.requests

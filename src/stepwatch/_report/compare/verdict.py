@@ -7,11 +7,12 @@ from enum import Enum, auto
 from ..model.causes import CauseSite
 from ..model.parts import BEFORE_STEPS, QUEUE, WAITS_BEFORE_APP, Part, is_step
 from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL
-from .comparison import FALL, RISE, Comparison
+from .comparison import FALL, RISE, Comparison, FunctionChange
 from .uncertainty import MIN_REQUESTS
 
 _QUEUES = (*WAITS_BEFORE_APP, BEFORE_STEPS, QUEUE)
-_NOTABLE_CHANGE = 0.02  # Of the mean request, for a part within a total that has not changed.
+_NOTABLE_CHANGE = 0.02  # Of the mean request, for a part or a function to be named.
+_MAX_NAMED_FUNCTIONS = 3
 _MAGNIFIABLE_CHANGE = 0.05  # Of the time in steps. A step that grows by less moves no queue.
 
 
@@ -47,6 +48,9 @@ class ChangeVerdict:
     statistics: Sequence[str] = ()
     """Those that show the result. For "mixed", one that fell and one that rose."""
     site: CauseSite | None = None
+    """The cause that explains a clear change, and the code in it that changed."""
+    functions: Sequence[FunctionChange] = ()
+    """Those that have clearly changed, whatever the result."""
 
     @property
     def part(self) -> Part | None:
@@ -55,6 +59,16 @@ class ChangeVerdict:
 
 
 def find_change_verdict(comparison: Comparison) -> ChangeVerdict:
+    verdict, functions = _verdict(comparison), _changed_functions(comparison)
+    if verdict.result == "cannot_tell":
+        return verdict
+    if verdict.statistics:
+        direction = comparison.totals["mean"].direction or comparison.totals["p50"].direction
+        verdict = replace(verdict, site=_changed_site(comparison, functions, direction))
+    return replace(verdict, functions=functions)
+
+
+def _verdict(comparison: Comparison) -> ChangeVerdict:
     totals = comparison.totals
     if min(side.requests for side in comparison.sides) < MIN_REQUESTS:
         return ChangeVerdict("cannot_tell", Explanation.TOO_FEW_REQUESTS)
@@ -71,14 +85,13 @@ def find_change_verdict(comparison: Comparison) -> ChangeVerdict:
     if not totals["mean"].direction and changed[-1] != "p50":
         return _explained_in_tail(verdict, comparison, RISE if rises else FALL)
     direction = totals["mean"].direction or totals["p50"].direction
-    verdict = replace(verdict, site=_changed_cause(comparison, direction))
     return _explained_by_part(verdict, comparison, direction)
 
 
 def _without_clear_change(comparison: Comparison) -> ChangeVerdict:
     if comparison.moved_wait and not comparison.sees_moved_wait:
         return ChangeVerdict("cannot_tell", Explanation.HIDDEN_WAIT)
-    if comparison.moved_wait:
+    if comparison.causes_show_moved_wait:
         return ChangeVerdict("no_clear_change", Explanation.LOOP_CHANGED)
     notable = _NOTABLE_CHANGE * comparison.whole.before.mean
     changed = [
@@ -117,10 +130,40 @@ def _explained_by_part(
     return explained(Explanation.ONE_PART, largest)
 
 
-def _changed_cause(comparison: Comparison, direction: int) -> CauseSite | None:
+def _changed_functions(comparison: Comparison) -> list[FunctionChange]:
+    """Return the largest clear changes. Waits come last, since they follow from the others."""
+    notable = _NOTABLE_CHANGE * min(comparison.whole.before.mean, comparison.whole.after.mean)
+    changed = [
+        each
+        for each in comparison.functions
+        if each.change.direction
+        # Behind a long queue, a function's own time is a small part of the total that it decides.
+        and (abs(each.change.seconds or 0.0) > notable or _has_moved_its_queue(each, comparison))
+    ]
+    return sorted(changed, key=lambda each: bool(each.key.wait))[:_MAX_NAMED_FUNCTIONS]
+
+
+def _has_moved_its_queue(function: FunctionChange, comparison: Comparison) -> bool:
+    return any(
+        each.key.wait
+        and each.key[:2] == function.key[:2]
+        and each.change.direction == function.change.direction
+        and each is not function
+        for each in comparison.functions
+    )
+
+
+def _changed_site(
+    comparison: Comparison, functions: Sequence[FunctionChange], direction: int
+) -> CauseSite | None:
+    """Return the code that changed most in the cause that changed most, if either is clear."""
+    if not direction:
+        return None
     causes = comparison.causes
     cause = max(causes, key=lambda each: direction * (causes[each].seconds or 0.0), default=None)
-    return comparison.site_of(cause) if cause and causes[cause].direction == direction else None
+    if cause and causes[cause].direction == direction:
+        return comparison.site_of(cause)
+    return next((each.site for each in functions if each.change.direction == direction), None)
 
 
 def _explained_in_tail(

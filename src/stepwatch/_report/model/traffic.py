@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..._core.self_time import ROUNDING
-from .causes import CauseBreakdown, is_material
+from .causes import CauseBreakdown, CauseSite, StackFrame, is_material
 from .needs import ServerLoad
 from .notes import Caveat, Note
 from .parts import OUTSIDE_STEPS, Part, order
@@ -142,8 +142,6 @@ class CauseEvidence:
     """How long the mean request held the loop itself."""
     # Only a log tells these.
     typical_and_slowest: tuple[CauseBreakdown, CauseBreakdown] | None = None
-    times: Mapping[str, Times] = field(default_factory=dict)
-    """Each cause's sampled time, in the requests that had any."""
     hold_by_route: Mapping[str, float] = field(default_factory=dict)
     """How long a request to each route held the loop. The route may be another model's."""
     # Only a scrape tells this.
@@ -181,6 +179,8 @@ class Traffic:
     # Only a source that lists requests has these.
     tail: Tail | None = None
     slowest: Sequence[LoggedRequest] = ()
+    stacks: Mapping[tuple[CauseSite, tuple[StackFrame, ...]], float] = field(default_factory=dict)
+    """The sampled seconds of all requests, by the stack through which a site was reached."""
     warm_up_requests: int = 0
     """How many requests the evidence leaves out, because they met a stall at start-up."""
     table: RequestTable | None = None

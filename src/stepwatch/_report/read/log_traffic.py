@@ -100,6 +100,7 @@ class LogTraffic:
             routes=traffic.routes if route is None else [PartTimes(route, traffic.total)],
             group=(self._grouped_by, group) if self._grouped_by and group is not None else None,
             slowest=[request for *_, request in sorted(section.slowest, reverse=True)],
+            stacks=section.stacks,
             all_values=self._all_values,
             load=self._load if traffic.causes else None,
         )
@@ -248,7 +249,6 @@ def _cause_evidence(
         too_few_samples,
         own_loop_hold=sum(table.means(Quantity.LOOP_HOLD, mask).values()),
         typical_and_slowest=(tail[0], tail[1]) if tail else None,
-        times=_cause_times(table),
         hold_by_route=hold_by_route,
     )
 
@@ -274,18 +274,6 @@ def _breakdown(table: RequestTable, mask: Mask, *, use_samples: bool = True) -> 
         for site, seconds in sites.items():
             by_site[site] += seconds / found * length
     return CauseBreakdown(by_site)
-
-
-def _cause_times(table: RequestTable) -> dict[str, ExactTimes]:
-    columns = defaultdict(list)
-    for stage, site in table.names(Quantity.CAUSE):
-        columns[site.cause].append((stage, site))
-    times = {}
-    for cause, names in columns.items():
-        seconds = table.column(Quantity.CAUSE, *names)
-        values, weights = seconds[~np.isnan(seconds)], table.weight[~np.isnan(seconds)]
-        times[cause] = ExactTimes(values, weights, float(np.sum(values * weights)))
-    return times
 
 
 def _notes(table: RequestTable, traffic: Traffic) -> list[Note]:

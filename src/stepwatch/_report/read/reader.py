@@ -7,7 +7,7 @@ that format's data.
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import PARSE_ERRORS, LimitError, NewerFormatError, reason
@@ -68,8 +68,16 @@ class LineReader:
 
     def read(self, source_name: str, lines: Iterable[str | None]) -> None:
         """Read one source's lines. None stands for a line that was too long."""
+        for _ in self.read_and_pass_on(source_name, lines):
+            pass
+
+    def read_and_pass_on(
+        self, source_name: str, lines: Iterable[str | None]
+    ) -> Iterator[str | None]:
+        """Yield each line for another reader, and read it too."""
         self.servers.start_source(source_name)
         for number, line in enumerate(lines, 1):
+            yield line
             self.line_count += 1
             try:
                 if line is None:
@@ -195,6 +203,20 @@ class LineReader:
         found = logged_traffic(self._log, self._torchserve, self.selection.by)
         found += scrape_traffic(self.scrape)
         return sorted(found, key=lambda each: (not each.inference, each.model, each.group or ()))
+
+
+class SplitReader(LineReader):
+    """Reads the requests before a moment, while `later` reads those from it on.
+
+    Both see every line in one pass, because a pipe cannot be read twice.
+    """
+
+    def __init__(self, since: float | None, moment: float, until: float | None) -> None:
+        super().__init__(selection=Selection(None, since, moment, "before"))
+        self.later = LineReader(selection=Selection(None, moment, until, "after"))
+
+    def read(self, source_name: str, lines: Iterable[str | None]) -> None:
+        super().read(source_name, self.later.read_and_pass_on(source_name, lines))
 
 
 def _ends_inside_app_value(prefix: str) -> bool:

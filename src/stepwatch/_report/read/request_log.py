@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.labels import UNKNOWN_MODEL
-from ..model.causes import BEFORE_APP, CauseSite
+from ..model.causes import BEFORE_APP, CauseSite, StackFrame
 from ..model.needs import NeedSite, Resource, ServerSetup
 from ..model.parts import PROXY_QUEUE, SERVER_QUEUE, Phase
 from ..model.request import (
@@ -69,6 +69,7 @@ _MAX_FOUND = 20  # Requests that --request shows.
 _SLOWEST_COUNT = 10
 _MAX_SIZE_OF_SLOWEST = 100_000  # In all sections together, in the units of `LoggedRequest.size`.
 _PARTS_OF_SHORTENED_REQUEST = 5
+_MAX_STACK_FRAMES = 100_000  # In the distinct stacks of all sections. Later stacks are not kept.
 _ID_SAMPLE_SIZE = 10_000
 _OUTCOME_CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
 
@@ -117,6 +118,7 @@ class LogSection:
         # A heap. Of requests that took equally long, the second item keeps the earlier ones.
         self.slowest: list[tuple[float, int, LoggedRequest]] = []
         self.has_shortened_requests = False
+        self.stacks: dict[tuple[CauseSite, tuple[StackFrame, ...]], float] = {}
 
 
 class RequestLog:
@@ -137,7 +139,7 @@ class RequestLog:
         self._names: defaultdict[tuple[str, object], set[Hashable]] = defaultdict(set)
         self._name_counts: Counter[str] = Counter()
         self._column_codes: dict[tuple[Quantity, Any], int] = {}
-        self._size_of_slowest = 0
+        self._size_of_slowest = self._stack_frames = 0
         self._countdown = count(0, -1)
         # The latest requests, in lists. Earlier ones are in the chunks.
         self._rows: list[tuple[Any, ...]] = []
@@ -150,6 +152,8 @@ class RequestLog:
         section = self._section_of(source, request)
         worker = self.workers.get(request.worker) or self._add_worker(request.worker)
         self._add_row(section, worker, request)
+        if request.causes:
+            self._add_stacks(section, request)
         if len(section.slowest) < _SLOWEST_COUNT or request.total > section.slowest[0][0]:
             self._keep_as_slow(section, request)
         if len(ids := self.first_ids[source]) < _ID_SAMPLE_SIZE:
@@ -246,6 +250,18 @@ class RequestLog:
             (section.code, outcome, detail, worker, 1.0, total, arrived_at, since_last_end)
         )
         self._cell_counts.append(len(values) - earlier_cells)
+
+    def _add_stacks(self, section: LogSection, request: LoggedRequest) -> None:
+        for entry in request.causes or ():
+            if not entry.stack:
+                continue
+            key = entry.site, entry.stack
+            if (seconds := section.stacks.get(key)) is None:
+                if self._stack_frames > _MAX_STACK_FRAMES:
+                    continue
+                self._stack_frames += len(entry.stack)
+            weight = 1.0 if entry.cause in BEFORE_APP else request.sample_weight
+            section.stacks[key] = (seconds or 0.0) + entry.seconds * weight
 
     def _end_chunk(self) -> None:
         """Move the lists into arrays, and halve the table if it is full."""

@@ -1,4 +1,4 @@
-"""Which logged requests the report takes, and how it groups them: --since, --until and --by."""
+"""Which logged requests are taken, and how they are grouped: --since, --until, --split and --by."""
 
 import re
 import time
@@ -57,16 +57,26 @@ class Selection:
     Args:
         by: A label, or one of `_KEYS`.
         since, until: In Unix time.
+        split_side: With --split, "before" or "after". Messages then speak of that option.
     """
 
     def __init__(
-        self, by: str | None = None, since: float | None = None, until: float | None = None
+        self,
+        by: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        split_side: str | None = None,
     ) -> None:
         self.by = by and by.strip()
+        self._split_side = split_side
         self.has_period = since is not None or until is not None
         self._since, self._until = -inf if since is None else since, inf if until is None else until
         if self._since >= self._until:
-            raise CommandError("--since must be earlier than --until.")
+            raise CommandError(
+                "--split must lie between --since and --until."
+                if split_side
+                else "--since must be earlier than --until."
+            )
         self._earliest, self._latest = inf, -inf
         self._taken_count = self._untimed_count = 0
         self._found_group = False
@@ -102,6 +112,11 @@ class Selection:
 
     def check(self, *, has_scrape: bool) -> list[str]:
         """Raise CommandError if the options do not fit what was read. Else return warnings."""
+        if self._split_side and has_scrape:
+            raise CommandError(
+                "a scrape has no times, so --split takes only logs. Compare a scrape from before "
+                "the moment with one from after it."
+            )
         if self.has_period and has_scrape:
             raise CommandError(
                 "a scrape has no times, so --since and --until take only logs. For the recent "
@@ -110,12 +125,14 @@ class Selection:
         lines = pluralize(self._untimed_count, "line")
         no_time = f"{lines} with no time in front, such as 2026-01-05 14:30:00"
         if self.has_period and not self._taken_count and self._earliest < inf:
+            period = f"{self._split_side} --split" if self._split_side else "in that period"
             raise CommandError(
-                f"no request is in that period. The logs run from {date_and_time(self._earliest)} "
+                f"no request is {period}. The logs run from {date_and_time(self._earliest)} "
                 f"to {date_and_time(self._latest)}."
             )
         if self.has_period and not self._taken_count and self._untimed_count:
-            raise CommandError(f"--since and --until cannot place the {no_time}.")
+            options = "--split" if self._split_side else "--since and --until"
+            raise CommandError(f"{options} cannot place the {no_time}.")
         if self.by is not None and not self._found_group:
             if not self._label_names:
                 raise CommandError(

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from math import inf, isfinite
 
-from ..compare.comparison import CONFIDENCE, FALL, RISE, Change, Comparison
+from ..compare.comparison import CONFIDENCE, FALL, RISE, Change, Comparison, RateChange
 from ..compare.limits import LimitCheck
 from ..compare.verdict import find_change_verdict
-from ..formatting import milliseconds
+from ..formatting import milliseconds, number
 from ..model.parts import Part
 from ..wording import compare as wording
 from ..wording import notes, terms
 from .document import (
     Document,
+    Figure,
     IntervalBar,
     Paragraph,
     Section,
@@ -21,6 +22,7 @@ from .document import (
     TextTable,
     Tone,
 )
+from .flame_graph import differential_flame_graph
 
 _COLUMNS = [
     TableColumn("times in ms", "text"),
@@ -48,13 +50,17 @@ def limit_paragraph(check: LimitCheck) -> Paragraph:
 def _section(comparison: Comparison) -> Section:
     verdict = find_change_verdict(comparison)
     tone = _VERDICT_TONES.get(verdict.result, "strong")
-    blocks: list[Paragraph | TextTable] = [
+    if tone == "good" and (shares := comparison.failure_shares()) and shares[1] > shares[0]:
+        tone = "caution"  # Requests that fail are often fast.
+    blocks: list[Paragraph | TextTable | Figure] = [
         Paragraph(f"before: {terms.subtitle(comparison.before.traffic)}", "note"),
         Paragraph(f"after:  {terms.subtitle(comparison.after.traffic)}", "note"),
         Paragraph(wording.verdict(comparison, verdict), "verdict", tone),
         _table(comparison),
         *(Paragraph(notes.sentence(note), "note") for note in comparison.notes()),
     ]
+    if stacks := differential_flame_graph(comparison):
+        blocks.append(stacks)
     return Section(wording.title(comparison), "", blocks)
 
 
@@ -65,12 +71,44 @@ def _table(comparison: Comparison) -> TextTable:
         for name, change in comparison.causes.items()
         if max(change.before or 0.0, change.after or 0.0) >= smallest
     }
+    functions = {
+        wording.function_label(each): each.change
+        for each in comparison.functions
+        if each.change.direction or not each.key.wait
+    }
     groups = [
         _group(comparison.extent.value, comparison.totals),
         _group("mean, by step", comparison.parts),
         _group("mean, by cause", causes),
+        _group("mean, by function", functions),
+        _per_second_group(comparison),
     ]
     return TextTable(_COLUMNS, groups, caption=notes.INTERVALS)
+
+
+def _per_second_group(comparison: Comparison) -> list[TableRow]:
+    rows = []
+    rates = [side.requests_per_second for side in comparison.sides]
+    if comparison.rate:
+        rows.append(_rate_row(comparison.rate))
+    elif any(rates):
+        rows.append(TableRow(_per_second_cells("served", *rates)))
+    return [TableRow(["requests a second"], "muted"), *rows] if rows else []
+
+
+def _rate_row(rate: RateChange) -> TableRow:
+    # A rate that falls is slower, but only for a fixed number of clients.
+    word, tone = _DIRECTIONS.get(-rate.direction if rate.clients else 0, ("", ""))
+    cells = _per_second_cells("served", rate.before, rate.after)
+    return TableRow([*cells, wording.rate_interval(rate), word], tone)
+
+
+def _per_second_cells(name: str, before: float | None, after: float | None) -> list[str]:
+    cells = [f"  {name}", *(number(each) if each else "" for each in (before, after))]
+    if before and after:
+        change = ("-" if after < before else "+") + number(abs(after - before))
+        cells += [change, wording.signed_percent(after / before - 1)]
+    return cells
 
 
 def _group(heading: str, changes: Mapping[str, Change] | Mapping[Part, Change]) -> list[TableRow]:

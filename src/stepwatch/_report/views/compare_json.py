@@ -3,7 +3,7 @@
 from math import isfinite
 from typing import Any
 
-from ..compare.comparison import CONFIDENCE, FALL, RISE, STATISTICS, Change, Comparison
+from ..compare.comparison import CONFIDENCE, FALL, RISE, STATISTICS, Change, Comparison, RateChange
 from ..compare.limits import LimitCheck
 from ..compare.verdict import find_change_verdict
 from ..model.parts import Part
@@ -35,6 +35,7 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
             "source": side.source.name,
             "requests": side.traffic.requests,
             "outcomes": side.traffic.outcomes,
+            "requests_per_second": side.requests_per_second,
         }
         for side in comparison.sides
     )
@@ -52,6 +53,7 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
         "extent": comparison.extent.name.lower(),
         "blocked_loop": comparison.blocked_side if comparison.moved_wait else None,
         "total": {name: _change_json(totals.get(name)) for name in STATISTICS},
+        "rate": comparison.rate and _rate_json(comparison.rate),
         "parts": [_part_change_json(comparison, part) for part in comparison.parts],
         "causes": [
             {
@@ -61,7 +63,26 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
             }
             for name, change in comparison.causes.items()
         ],
+        "functions": [
+            {
+                **code_json(each.site),
+                "wait": each.key.wait,
+                "status": each.status,
+                "per_request": _change_json(each.change),
+            }
+            for each in comparison.functions
+        ],
         "notes": list(map(notes.sentence, comparison.notes())),
+    }
+
+
+def _rate_json(rate: RateChange) -> dict[str, Any]:
+    result = {RISE: "faster", FALL: "slower"}.get(rate.direction, "no_clear_change")
+    return {
+        "change": rate.relative,
+        "interval": [each if isfinite(each) else None for each in rate.interval],
+        "clients": rate.clients,
+        "result": result if rate.clients else "cannot_tell",
     }
 
 

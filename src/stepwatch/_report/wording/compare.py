@@ -2,19 +2,19 @@
 
 from math import inf
 
-from ..compare.comparison import RISE, Change, Comparison
+from ..compare.comparison import RISE, Change, Comparison, FunctionChange, RateChange
 from ..compare.limits import LimitCheck, Obstacle
 from ..compare.pairing import Pairing
 from ..compare.uncertainty import MIN_REQUESTS, requests_needed
 from ..compare.verdict import ChangeVerdict, Explanation
-from ..formatting import duration, percent
-from ..model.causes import CauseSite
+from ..formatting import duration, number, percent, pluralize
 from ..model.parts import Part, is_step
 from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL, Extent
 from . import notes, terms
 from .terms import CAUSE_WORDS, HOW_TO_DIAGNOSE
 
 _MANY_TIMES = 9.995  # A rise of 1,000% or more is not given in percent.
+_NOTABLE_LOAD_CHANGE = 0.1  # A rate that differs by less is only in the table.
 _EXTENTS = {Extent.IN_APP: " in the app", Extent.IN_STEPS: " of all steps"}
 _RESULTS = {"failed": "FAILED", "within": "Within", "unclear": "Unclear", "no_data": "Not checked"}
 _OBSTACLES = {
@@ -51,6 +51,17 @@ def interval(change: Change) -> str:
     return f"at most {signed_duration(high)}" if high < inf else "unbounded"
 
 
+def rate_interval(rate: RateChange) -> str:
+    low, high = rate.interval
+    return f"{signed_percent(low)} to {signed_percent(high)}" if high < inf else "unbounded"
+
+
+def function_label(function: FunctionChange) -> str:
+    """Return a function's name in a table, as in "forward (model.py:41), new"."""
+    name = terms.function(function.site, quote="")
+    return ", ".join(filter(None, [name, function.key.wait or function.status]))
+
+
 def title(comparison: Comparison) -> str:
     before, after = (terms.title(side.traffic) for side in comparison.sides)
     return before if before == after else f"{before} → {after}"
@@ -71,8 +82,11 @@ def general_notes(comparisons: list[Comparison]) -> list[str]:
 
 def verdict(comparison: Comparison, found: ChangeVerdict) -> str:
     sentences = [_result(comparison, found), _explanation(comparison, found)]
-    if found.site:
-        sentences.append(_changed_cause(found.site, comparison.causes[found.site.cause]))
+    if found.site and comparison.causes[found.site.cause].direction:
+        sentences.append(_changed_cause(found.site.cause, comparison.causes[found.site.cause]))
+    sentences += map(_changed_function, found.functions)
+    if comparison.rate:
+        sentences.append(_changed_rate(comparison.rate))
     if shares := comparison.failure_shares():
         before, after = map(percent, shares)
         sentences.append(f"The share of requests that failed went from {before} to {after}.")
@@ -139,11 +153,40 @@ def _explanation(comparison: Comparison, found: ChangeVerdict) -> str:
     return ""
 
 
-def _changed_cause(site: CauseSite, change: Change) -> str:
-    code = f": {terms.function(site)}" if site.function and site.file else ""
+def _changed_cause(cause: str, change: Change) -> str:
     seconds = duration(abs(change.seconds or 0.0))
     more = "more" if change.direction == RISE else "less"
-    return f"About {seconds} {more} is spent {CAUSE_WORDS[site.cause].activity}{code}."
+    return f"About {seconds} {more} is spent {CAUSE_WORDS[cause].activity}."
+
+
+def _changed_function(function: FunctionChange) -> str:
+    name, change = terms.function(function.site), function.change
+    before, after = duration(change.before or 0.0), duration(change.after or 0.0)
+    if function.key.wait:
+        words = CAUSE_WORDS[function.key.wait]
+        where = f"while {name} {words.deed}" if words.deed else f"in {name}"
+        return f"The time spent {words.activity} {where} went from about {before} to {after}."
+    if function.status == "new":
+        return f"{name} is new, and takes about {after}."
+    if function.status == "gone":
+        return f"{name} is gone, and took about {before}."
+    return f"{name} went from about {before} to {after}."
+
+
+def _changed_rate(rate: RateChange) -> str:
+    went = f"went from {number(rate.before)} to {number(rate.after)}"
+    if rate.direction and rate.clients:
+        clients = pluralize(max(round(rate.clients), 1), "request")
+        return (
+            f"With about {clients} open at all times on both sides, requests a second {went} "
+            f"({signed_percent(rate.relative)})."
+        )
+    if rate.direction and abs(rate.relative) >= _NOTABLE_LOAD_CHANGE:
+        return (
+            f"Requests a second {went}. That may be the load and not the server, since the data "
+            "do not show the same fixed number of clients."
+        )
+    return ""
 
 
 def _name(part: Part) -> str:

@@ -13,6 +13,10 @@ FLAME_GRAPH = (
     "Width is time, and callers are above what they call. Under a wait for the loop, a thread or "
     "the interpreter lock is the code that held it."
 )
+DIFFERENTIAL_FLAME_GRAPH = (
+    "Width is time in the mean request, on the side that has more of it. Callers are above what "
+    "they call. A box has a color if a function in it has clearly changed."
+)
 SCATTER_PLOT = "Each dot is a request, or several that are alike."
 INTERVALS = "A dot is the change in ms, and its bar the interval. The upright line is no change."
 DRIFT = (

@@ -4,7 +4,8 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -40,9 +41,16 @@ def base(tmp_path, monkeypatch):
 
 def post(server, count, path=PREDICT):
     """Send requests, and return the pids that answered."""
+
+    def send(_):  # httpx would take several times the CPU time that the server does.
+        with closing(HTTPConnection("127.0.0.1", server.client.base_url.port, 30)) as connection:
+            connection.request("POST", path, headers={"connection": "close"})
+            reply = connection.getresponse()
+            assert reply.status == 200
+            return int(reply.read())
+
     with ThreadPoolExecutor(8) as pool:
-        replies = pool.map(lambda _: server.client.post(path).raise_for_status(), range(count))
-        return {int(reply.text) for reply in replies}
+        return set(pool.map(send, range(count)))
 
 
 def several_workers(server):
@@ -100,7 +108,7 @@ def test_recycled_workers(workers, base):
                 pids |= post(server, 1)
                 sent += 1
                 page = server.scrape()
-            except httpx.TransportError:
+            except (httpx.TransportError, ConnectionError):
                 continue  # A leaving worker closes connections that it has not read.
             now = {(name, *labels.values()): value for name, labels, value in page.samples}
             ours = [key for key in last if key[0].startswith(("ts_", "request_", "stepwatch_step"))]

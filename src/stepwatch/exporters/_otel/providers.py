@@ -46,9 +46,14 @@ def _set_global_providers(settings: Settings) -> None:
         instrument.real()
     if settings.traces and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         trace.set_tracer_provider(TracerProvider(settings))
-    # The API has no public name for its stand-in.
-    if settings.metrics and type(metrics.get_meter_provider()).__name__ == "_ProxyMeterProvider":
+    if settings.metrics and _is_stand_in(metrics.get_meter_provider()):
         metrics.set_meter_provider(MeterProvider(settings))
+
+
+def _is_stand_in(provider: metrics.MeterProvider) -> bool:
+    """The API's stand-in has no public name, but the no-op provider is its only other one."""
+    is_the_apis = type(provider).__module__.startswith(metrics.__name__)
+    return is_the_apis and not isinstance(provider, metrics.NoOpMeterProvider)
 
 
 class _Provider:

@@ -18,7 +18,14 @@ BOARD = json.loads(printed("dashboard"))
 PANELS = {panel["title"]: panel for panel in BOARD["panels"] if panel["type"] != "row"}
 VARIABLES = {each["name"]: each for each in BOARD["templating"]["list"] if each["type"] == "query"}
 MAY_BE_IDLE = ("Thread pools", "Time paused by the garbage collector")
-FOR_ALL_MODELS = ("Requests now", "What holds the loop", "Event loop lag", *MAY_BE_IDLE)
+UTILIZATION = ("Utilisation by resource", "Each host's fullest resource")
+FOR_ALL_MODELS = (
+    "Requests now",
+    "What holds the loop",
+    "Event loop lag",
+    *MAY_BE_IDLE,
+    *UTILIZATION,
+)
 SOME_LINES_MAY_BE_ZERO = (
     "Requests by outcome",
     "Each step's share of request time",
@@ -26,6 +33,7 @@ SOME_LINES_MAY_BE_ZERO = (
     "Mean wait before the app",
     "Request time with the loop held",
     "What holds the loop",
+    "Utilisation by resource",
 )
 
 
@@ -114,6 +122,14 @@ def test_panels_show_a_blocked_loop_and_count_a_nested_step_once(query):
     assert shown(query, "Request time with the loop held")["blocking:default"] > 0.3
     assert shown(query, "What holds the loop")["/blocking predict"] > 0
     assert shown(query, "Each cause's share of request time")["blocking:default blocked"] > 0.1
+
+
+@pytest.mark.server
+def test_a_blocked_loop_is_the_fullest_resource(query):
+    resources, hosts = (shown(query, title) for title in UTILIZATION)
+    assert resources.keys() == {"event_loop ", "gil ", "cpu "}
+    assert resources["event_loop "] > resources["cpu "]
+    assert hosts == {socket.gethostname(): pytest.approx(max(resources.values()))}
 
 
 @pytest.mark.server

@@ -2,8 +2,10 @@
 
 import io
 import json
+import re
 import subprocess
 from contextlib import redirect_stdout
+from pathlib import Path
 
 import pytest
 import yaml
@@ -16,9 +18,9 @@ REQUESTS = "stepwatch_request_duration_seconds"
 STEPS = "stepwatch_step_duration_seconds"
 
 
-def rules():
+def rules(*options):
     with redirect_stdout(io.StringIO()) as output:
-        assert main(["rules"]) == 0
+        assert main(["rules", *options]) == 0
     return output.getvalue()
 
 
@@ -96,6 +98,16 @@ def lagging(seconds, ticks):
     ]
 
 
+def resource(busy, slots="2x60", hostname="h", resource="event_loop", **pool):
+    """`busy` is the counter's values, or the mean number of busy slots."""
+    labels = {**HOST, "hostname": hostname, "resource": resource, **pool}
+    values = busy if isinstance(busy, str) else f"0+{60 * busy}x60"
+    return [
+        {"series": selector("stepwatch_resource_busy_seconds_total", labels), "values": values},
+        {"series": selector("stepwatch_resource_slots", labels), "values": slots},
+    ]
+
+
 DROP = {"instance": "a:80", "reason": "log_queue_full"}
 
 
@@ -126,6 +138,10 @@ FIRED = {
         {**HOST, "severity": "warning"},
         "The event loop on h runs 40ms late on average. With diagnose=True, `stepwatch report` "
         "names the code that blocks it.",
+    ),
+    "ResourceNearlyFull": (
+        {**HOST, "resource": "event_loop", "severity": "warning"},
+        "The event_loop on h is 90% busy. Add replicas, or see what `stepwatch report` advises.",
     ),
     "DataDropped": (
         {**DROP, "severity": "warning"},
@@ -163,6 +179,9 @@ CASES = {
     "the loop was just blocked": ("EventLoopBlocked", lagging("0+48x60", 1200), 8, False),
     "many workers are a little late": ("EventLoopBlocked", lagging("0+48x60", 48000), 20, False),
     "a model loaded": ("EventLoopBlocked", lagging("0 55x60", 240), 12, False),
+    "the loops are nearly full": ("ResourceNearlyFull", resource(1.8), 20, True),
+    "the loops have just filled": ("ResourceNearlyFull", resource(1.8), 8, False),
+    "the loops have room": ("ResourceNearlyFull", resource(1.6), 20, False),
     "more is dropped": ("DataDropped", dropping("1x30 2x30"), 35, True),
     "the first drop": ("DataDropped", dropping("_x30 1x30"), 35, True),
     "an old drop": ("DataDropped", dropping("_x30 1x30"), 50, False),
@@ -287,4 +306,47 @@ def test_recorded_values_add_up_over_hosts(promtool):
         checks.append(
             {"expr": f"round({name} * 1000)", "eval_time": "20m", "exp_samples": [sample]}
         )
+    promtool("test", "rules", "test.yml", test={"input_series": inputs, "promql_expr_test": checks})
+
+
+SEMAPHORE = {"resource": "semaphore", "pool": "0a1b2c3d"}
+# The series, and then the loops' utilisation over all hosts and the busy replicas, at minute 20.
+LOADS = {
+    "idle": (resource(0), 0, 0),
+    "an estimate above the slots": (resource(2.2), 1, 1),
+    "hosts of two sizes": (resource(1.5) + resource(1.5, "6x60", "b"), 0.375, 1),
+    "each host has its own limit": (
+        resource(1) + resource(0.2, hostname="b") + resource(3, "4x60", "b", **SEMAPHORE),
+        0.3,
+        1.25,
+    ),
+    "a worker has just died": (resource(1, "2x19 1"), 0.5, 0.5),
+    "a host has been replaced": (
+        resource("0+60x17 stale", "2x17 stale") + resource("_x18 0+60x9", "_x18 2x9", "b"),
+        0.5,
+        0.5,
+    ),
+    "a host has long gone": (resource(1) + resource("0+120x9 stale", "2x9 stale", "b"), 0.5, 0.5),
+}
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("options", [[], ["--native"]], ids=["classic", "native"])
+@pytest.mark.parametrize(("inputs", "utilization", "replicas"), LOADS.values(), ids=LOADS)
+def test_utilization_and_the_autoscalers_query(
+    promtool, tmp_path, options, inputs, utilization, replicas
+):
+    (tmp_path / "rules.yml").write_text(rules(*options))
+    manual = (Path(__file__).parents[2] / "docs/dashboard.md").read_text()
+    [autoscaler] = re.findall(r"^ +query: (.*)", manual, re.MULTILINE)
+    loops = 'job:stepwatch_resource_utilization:ratio_rate5m{resource="event_loop"}'
+    checks = [
+        {
+            # `scalar` is NaN unless there is exactly one series, as an autoscaler needs.
+            "expr": f"abs(scalar({query}) - vector({value})) < bool 0.06",
+            "eval_time": "20m",
+            "exp_samples": [{"labels": "{}", "value": 1}],
+        }
+        for query, value in [(loops, utilization), (autoscaler, replicas)]
+    ]
     promtool("test", "rules", "test.yml", test={"input_series": inputs, "promql_expr_test": checks})

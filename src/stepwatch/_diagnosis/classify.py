@@ -35,11 +35,11 @@ class LoopHold(NamedTuple):
 
 
 class Classification(NamedTuple):
-    """Loops and charges are keyed as in the snapshot. `process_uses` is by kind of resource."""
+    """Loops and charges are keyed as in the snapshot. `process_uses` has the occupied slots."""
 
     loops: dict[int, LoopHold]
     charges: dict[Any, Charge]
-    process_uses: dict[str, float]
+    process_uses: dict[Use, float]
 
 
 class _State(IntEnum):

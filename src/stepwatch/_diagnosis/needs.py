@@ -1,12 +1,14 @@
 """Works out, from a snapshot alone, how much of each resource a request is using."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from .profile import Shares, Use, Uses
-from .snapshot import BUSY_CPU_RATE, RequestSnapshot, Snapshot, TaskSnapshot, ThreadSnapshot
+from .snapshot import BUSY_CPU_RATE, Pool, RequestSnapshot, Snapshot, TaskSnapshot, ThreadSnapshot
 
 # The other causes are waits for other requests, which would end if the resource had more slots.
 _OWN_CAUSES = ("running", "blocked", "awaiting", "unknown", "gc")
+_OFF_CORE_CAUSES = ("blocked", "cpu_wait", "unknown")
 
 
 def own_share(shares: Shares) -> float:
@@ -76,13 +78,37 @@ def request_uses(
     return uses
 
 
-def process_uses(snapshot: Snapshot, threads: Mapping[int, Shares]) -> dict[str, float]:
-    """Return the busy slots of the resources that all of a process's code shares."""
-    on_loops = 0.0
-    for ident, loop in snapshot.loops.items():
+def process_uses(snapshot: Snapshot, threads: Mapping[int, Shares]) -> dict[Use, float]:
+    """Return the occupied slots of the resources that all of a process's code shares.
+
+    Unlike a request's need, this includes time spent waiting for a core. A server that its
+    neighbours leave no core for is full, however little CPU time it gets.
+    """
+
+    def on_loop(ident: int) -> float:
         # The CPU clock also counts work that is too brief for any snapshot to see.
-        on_loops += snapshot.threads[ident].scheduling.cpu_rate
-        if not loop.is_polling:
-            on_loops += sum(s for b, s in threads[ident] if b.cause == "blocked")
-    gil = float(snapshot.interval.gil_was_held)
-    return {"event_loop": on_loops, "gil": gil, "cpu": snapshot.process_cpu_rate}
+        shares = () if snapshot.loops[ident].is_polling else threads[ident]
+        off_core = sum(share for blame, share in shares if blame.cause in _OFF_CORE_CAUSES)
+        return snapshot.threads[ident].scheduling.cpu_rate + off_core
+
+    return {
+        Use("event_loop"): max(map(on_loop, snapshot.loops), default=0.0),
+        Use("gil"): float(snapshot.interval.gil_was_held),
+        Use("cpu"): snapshot.process_cpu_rate,
+        **_busy_pool_threads(snapshot),
+    }
+
+
+def _busy_pool_threads(snapshot: Snapshot) -> dict[Use, float]:
+    """Pools have no names, so they go by their kind and size. Of two alike, the fuller counts."""
+    by_pool: defaultdict[tuple[Pool, int], float] = defaultdict(float)
+    for request in snapshot.requests.values():
+        for thread in (snapshot.threads[ident] for ident in request.threads):
+            if thread.pool is not None and thread.pool_slots:
+                sharers = len(thread.work.requests) or 1
+                by_pool[thread.pool, thread.pool_slots] += snapshot.groups / sharers
+    fullest: dict[Use, float] = {}
+    for (pool, slots), busy in by_pool.items():
+        use = Use("thread_pool", f"{pool if isinstance(pool, str) else 'executor'}-{slots}", slots)
+        fullest[use] = max(busy, fullest.get(use, 0.0))
+    return fullest

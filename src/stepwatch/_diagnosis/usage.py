@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from time import perf_counter
@@ -41,6 +42,7 @@ class Usage:
         cores, workers = host.cores(), self._metrics.store.workers()
         for resource, slots in (("event_loop", 1), ("gil", 1), ("cpu", cores / (workers or 1))):
             self._metrics.set(catalog.RESOURCE_SLOTS, (resource, ""), slots)
+            self._metrics.add(catalog.RESOURCE_BUSY, (resource, ""), 0.0)  # Idle is not absent.
         if requests or not seconds:
             self.latest = ServerRecord(
                 workers=workers,
@@ -66,21 +68,27 @@ def count_busy_slots(
     recorders: Iterable[RecorderMetrics], found: Classification, seconds: float
 ) -> None:
     """Add one snapshot's use of each resource to the metrics."""
-    busy = {(resource, ""): slots * seconds for resource, slots in found.process_uses.items()}
+    uses = [(use, slots * seconds) for use, slots in found.process_uses.items()]
+    uses += [
+        (use, slots * charge.seconds)
+        for charge in found.charges.values()
+        for use, slots in charge.uses
+        if use.slots and use.kind != "thread_pool"  # Locks and their like, if the size is known.
+    ]
+    busy: defaultdict[tuple[str, str], float] = defaultdict(float)
     sizes = {}
-    for charge in found.charges.values():
-        for use, amount in charge.uses:
-            if use.name and use.slots:
-                # A lock is named by a line of code, which a scrape must not show.
-                is_private = ":" in use.name
-                labels = (
-                    use.kind,
-                    f"{zlib.crc32(use.name.encode()):08x}" if is_private else use.name,
-                )
-                busy[labels] = busy.get(labels, 0.0) + amount * charge.seconds
-                sizes[labels] = use.slots
+    for use, slot_seconds in uses:
+        labels = use.kind, _pool_label(use.name or "")
+        busy[labels] += slot_seconds
+        if use.slots:
+            sizes[labels] = use.slots
     for metrics in recorders:
         for labels, slot_seconds in busy.items():
             metrics.add(catalog.RESOURCE_BUSY, labels, slot_seconds)
         for labels, slots in sizes.items():
             metrics.set(catalog.RESOURCE_SLOTS, labels, slots)
+
+
+def _pool_label(name: str) -> str:
+    """A lock is named by a line of code, which a scrape must not show. It gets a checksum."""
+    return f"{zlib.crc32(name.encode()):08x}" if ":" in name else name

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 _Json = dict[str, Any]
@@ -93,6 +94,7 @@ def _rows() -> dict[str, list[_Json]]:
             _percentiles("Request duration", _REQUESTS, _ON_ROUTE),
         ],
         "Why it is slow": _diagnosis_panels(seconds),
+        "How full it is": _utilization_panels(),
         "Event loop, threads and collector": _process_panels(),
         "Steps": [
             _panel(f"Step duration, p{p}", "s", {_STEP_LEGEND: _percentile(p, _STEPS, _STEP)})
@@ -127,7 +129,8 @@ def _rows() -> dict[str, list[_Json]]:
                 "Queue's share of request time",
                 "percentunit",
                 {_MODEL_LEGEND: f"{_rate(f'{_QUEUE}_sum')} / {seconds}"},
-                "Only the waits that the app declares, with queued() or enqueue().",
+                "Only the waits that the app declares, with queued() or enqueue(). Other waits for "
+                "a lock or a pool are among the causes, as contention.",
             ),
             _panel(
                 "Requests now",
@@ -200,8 +203,10 @@ def _diagnosis_panels(request_seconds: str) -> list[_Json]:
             "Each cause's share of request time",
             "percentunit",
             {_MODEL_LEGEND + " {{cause}}": f"{by_cause} / on ({_MODEL}) group_left {all_causes}"},
-            "Estimated from samples; needs diagnose=True. While the loop is held, server_queue "
-            "is a wait for it too. Lines with no model are all other requests.",
+            "Estimated from samples; needs diagnose=True. contention is a wait for a lock, a "
+            "semaphore or a connection pool, and awaiting is one for I/O or a timer. While the "
+            "loop is held, server_queue is a wait for it too. Lines with no model are all other "
+            "requests.",
         ),
         _panel(
             "Mean wait before the app",
@@ -221,6 +226,32 @@ def _diagnosis_panels(request_seconds: str) -> list[_Json]:
             {"{{route}} {{step}}": held},
             "100% is one worker's loop. No route is code outside any request. Estimated from "
             "samples; needs diagnose=True.",
+        ),
+    ]
+
+
+def _utilization_panels() -> list[_Json]:
+    slots = f"stepwatch_resource_slots{{{_HOST}}}"
+    busy = partial(_rate, "stepwatch_resource_busy_seconds_total", where=_HOST)
+    # As in the rules, slots are averaged over the window, since they come and go with workers.
+    resource, on_host = "resource, pool", "hostname, resource, pool"
+    all_slots = f"avg_over_time(sum by ({resource}) ({slots})[$__rate_interval:])"
+    host_slots = f"sum by ({on_host}) (avg_over_time({slots}[$__rate_interval]))"
+    fullest = f"max by (hostname) ({busy(on_host)} / {host_slots})"
+    return [
+        _panel(
+            "Utilisation by resource",
+            "percentunit",
+            {"{{resource}} {{pool}}": f"clamp_max({busy(resource)} / {all_slots}, 1)"},
+            "For all models on the chosen hosts. The highest line limits the traffic that they can "
+            "take. A lock, semaphore or connection pool shows once a request has waited for it. "
+            "Estimated from samples; needs diagnose=True.",
+        ),
+        _panel(
+            "Each host's fullest resource",
+            "percentunit",
+            {"{{hostname}}": f"clamp_max({fullest}, 1)"},
+            "The lines add up to the number of replicas that the load would fill.",
         ),
     ]
 

@@ -75,6 +75,29 @@ groups:
           sum by (job, hostname) (rate(stepwatch_event_loop_lag_seconds_sum[5m]))
           / (sum by (job, hostname) (rate(stepwatch_event_loop_lag_seconds_count[5m])) > 0)
 
+      # Slots come and go with workers, so they are averaged over the window too. The busy time is
+      # an estimate, which can be a little more than there was.
+      - record: host:stepwatch_resource_utilization:ratio_rate5m
+        expr: |
+          clamp_max(
+            sum by (job, hostname, resource, pool) (
+              rate(stepwatch_resource_busy_seconds_total[5m]))
+            / sum by (job, hostname, resource, pool) (avg_over_time(stepwatch_resource_slots[5m])),
+            1)
+
+      # The slots are added up before they are averaged, so a host and its replacement count as one.
+      - record: job:stepwatch_resource_utilization:ratio_rate5m
+        expr: |
+          clamp_max(
+            sum by (job, resource, pool) (rate(stepwatch_resource_busy_seconds_total[5m]))
+            / avg_over_time(sum by (job, resource, pool) (stepwatch_resource_slots)[5m:]),
+            1)
+
+      # For an autoscaler: how many hosts the load would fill. Each is as full as its fullest resource.
+      - record: job:stepwatch_busy_replicas:rate5m
+        expr: |
+          sum by (job) (max by (job, hostname) (host:stepwatch_resource_utilization:ratio_rate5m))
+
       # With under one request in 10 seconds, a few requests would decide a ratio or a mean.
       - alert: StepwatchRequestsFailing
         expr: |
@@ -159,6 +182,17 @@ groups:
           summary: >-
             The event loop on {{ $labels.hostname }} runs {{ $value | humanizeDuration }} late on
             average. With diagnose=True, `stepwatch report` names the code that blocks it.
+
+      # At 85% of one slot, requests that arrive at random wait for about three times their work.
+      - alert: StepwatchResourceNearlyFull
+        expr: host:stepwatch_resource_utilization:ratio_rate5m > 0.85
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The {{ $labels.resource }} on {{ $labels.hostname }} is {{ $value | humanizePercentage }}
+            busy. Add replicas, or see what `stepwatch report` advises.
 
       # A reason's series begins with its first drop, which increase() cannot see. It must have been
       # absent for a while, or one failed scrape would make an old drop look new.

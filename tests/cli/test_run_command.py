@@ -92,11 +92,13 @@ def test_the_served_app_gets_none_of_the_reports_packages(folder):
 @pytest.mark.server
 def test_ctrl_c_prints_the_report_of_this_run(folder):
     (folder / "kept.jsonl").write_text("an earlier line\n")
-    with run(folder, "main:app --step main:encode --model-name m --log kept.jsonl") as server:
+    arguments = "main:app --step main:encode,main:hang --model-name m --log kept.jsonl"
+    with run(folder, arguments) as server:
         ids = [server.client.get("/predict").headers["x-request-id"] for _ in range(20)]
         eventually(lambda: "press Ctrl-C" in server.log)
         output = stopped(server, signal.SIGINT)
-    assert "metrics at /metrics. Its steps: encode." in output
+    assert "metrics at /metrics. Its steps: encode, hang." in output
+    assert re.findall(r"No request has the step (\w+)", output) == ["hang"]
     assert "Nothing is recorded" not in output
     assert "the app has shut down" in output
     assert re.search(r"(?m)^m  20 requests", output)

@@ -133,6 +133,13 @@ def _report(reader: LineReader, options: Namespace) -> bool:
         return False
     print()
     terminal.show(report_document(list(map(examine, traffic)), reader.warnings()))
+    timed = {each.part for section in traffic for each in section.parts}
+    for name in step_names(",".join(options.step)).values():
+        if name not in timed:
+            _say(
+                f"No request has the step {name}. If it runs on a thread that the app started "
+                "itself, its times are in the metrics only."
+            )
     if not options.step:
         _say("To time a function or method by itself, name it, as in --step main:Model.encode")
     if options.log:

@@ -112,8 +112,10 @@ def _patch_opentelemetry_instrument(module: Any) -> None:
 
 def _set_additions(module: Any) -> None:
     """The app uses Stepwatch itself, and may make a recorder before any server has it."""
-    from stepwatch._auto import loading, settings
-
+    try:
+        from stepwatch._auto import loading, settings
+    except ImportError:  # This environment has an older Stepwatch.
+        return
     with loading.exiting_on_mistakes():
         settings.set_additions()
 

@@ -22,7 +22,7 @@ from .scrape_traffic import scrape_traffic
 from .selection import Selection, time_in
 from .servers import Servers
 from .sources import MAX_LINE_LENGTH
-from .torchserve import TorchServeLogs
+from .torchserve import JOB_LINE_START, TorchServeLogs
 
 # Where Docker, log formatters and log collectors put the text of a line.
 _MESSAGE_KEYS = ("log", "message", "msg", "event", "textPayload", "MESSAGE", "Message", "@message")
@@ -144,7 +144,19 @@ class LineReader:
                 used |= self._read_line(message)
         if line.find("postprocess_ms:", prefix_start) >= 0:
             raise ValueError("a latency line without its start")
-        return used
+        return self._read_other_line(line[prefix_start:]) or used
+
+    def _read_other_line(self, line: str) -> bool:
+        """Read the lines that complete a server's records. Searching for them last saves time."""
+        if "Waiting" in line:
+            prefix, found, text = " ".join(line.split()).partition(JOB_LINE_START)
+            if found and not _ends_inside_app_value(prefix):
+                return self._is_left_out(prefix) or self._torchserve.read_job_line(prefix, text)
+        return False
+
+    def _is_left_out(self, prefix: str) -> bool:
+        """Tell whether the time in a line's prefix is outside the period that was asked for."""
+        return self.selection.has_period and not self.selection.takes(time_in(prefix))
 
     def _add_json_line(self, entry: dict[str, Any]) -> None:
         request, selection = parse_json_line(entry), self.selection
@@ -170,9 +182,8 @@ class LineReader:
         parts = _split_at_metric(head)
         if not parts or "|#hostname:" not in dimensions:
             return False
-        if self.selection.has_period and not self.selection.takes(time_in(parts[1])):
-            return True
-        return self._torchserve.read_line(parts[1], parts[2] + dimensions)
+        prefix, metric = parts.groups()
+        return self._is_left_out(prefix) or self._torchserve.read_line(prefix, metric + dimensions)
 
     def _wrapped_message(self, entry: dict[str, Any]) -> str | None:
         """Return the line that Docker or a JSON log formatter has wrapped in `entry`, if any."""

@@ -49,6 +49,7 @@ TORCHSERVE_REQUESTS = "ts_inference_requests_total"
 TORCHSERVE_LATENCY = "ts_inference_latency_microseconds"
 TORCHSERVE_QUEUE = "ts_queue_latency_microseconds"
 TORCHSERVE_COUNTERS = (TORCHSERVE_REQUESTS, TORCHSERVE_LATENCY, TORCHSERVE_QUEUE)
+TORCHSERVE_STEP_PREFIX = "ts_handler_"
 
 ACCEPT = "text/plain; exponential=1, */*; q=0.1"
 """Asks Stepwatch to add its exponential buckets, as comments. Other servers ignore it."""

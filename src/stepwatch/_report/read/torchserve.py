@@ -3,6 +3,9 @@
 TorchServe has a Java *frontend*, which logs each request's latency and queue time but no id, and
 Python workers, which log the *handler's* times with ids but no model version. It also writes one
 metric up to three times: see `Channel`.
+
+The frontend's latency metrics are logged only from release 0.8 on, and only in `log` mode. Without
+them, its times come from the console log's *job lines*, or else from `QueueTime`.
 """
 
 import re
@@ -15,13 +18,20 @@ from ..model.parts import HANDLER, OUTSIDE_STEPS, QUEUE, WORKER
 from ..model.request import MAX_NAME_LENGTH, MAX_SECONDS, LoggedRequest, Model, SecondsByPart
 from ..model.traffic import Extent, Source
 from .request_log import RequestLog, SectionKey
-from .scrape import TORCHSERVE_COUNTERS, TORCHSERVE_LATENCY, TORCHSERVE_REQUESTS
+from .scrape import (
+    TORCHSERVE_COUNTERS,
+    TORCHSERVE_LATENCY,
+    TORCHSERVE_QUEUE,
+    TORCHSERVE_REQUESTS,
+    TORCHSERVE_STEP_PREFIX,
+)
 
 FRONTEND_FILE, HANDLER_FILE = "ts_metrics.log", "model_metrics.log"
+JOB_LINE_START = "Waiting time ns:"
 
 _PREDICTION_TIME = "PredictionTime"  # The worker's whole call. Every request that ends has one.
 _HANDLER_TIME = "HandlerTime"  # Missing if the handler overrides `handle`.
-_STEP_PREFIX = "ts_handler_"
+_QUEUE_TIME = "QueueTime"  # Once for each request that ends well. It has no model and no id.
 _SECONDS_PER_UNIT = {
     "s": 1.0,
     "Seconds": 1.0,
@@ -33,9 +43,14 @@ _MAX_UNPAIRED_LATENCIES = 1000
 _MAX_PENDING_TIMES = 50_000
 
 _MODEL = re.compile(r"(?:^|,)(?:ModelName|model_name):([^,]*)(?:,model_version:([^,]*))?")
-# What follows "|#hostname:". The group is the request ids, joined by commas.
-_FRONTEND_ENDING = re.compile(r"[^,]*,(?:requestID:(.*),)?timestamp:\d")
+# What follows "|#hostname:". The group is the request ids, joined by commas. Early releases log
+# "timestamp:null" for the counts of replies.
+_FRONTEND_ENDING = re.compile(r"[^,]*,(?:requestID:(.*),)?timestamp:(?:\d|null)")
 _WORKER_ENDING = re.compile(r"[^,]*,\d+(?:,([^\s\x1b]*[^\s\x1b,]))?")
+# The frontend has a thread for each worker, named W-<port>-<model>_<version>.
+_THREAD = re.compile(r"\bW-\d+-([\w.-]+)")
+# "Backend time" follows the wait. A request that failed has "Inference time" in its place.
+_JOB_TIMES = re.compile(r"\s*(\d{1,15}),\s+(?:Backend|(Inference))\s+time\s+ns:\s+(\d{1,15})\b")
 
 
 class Channel(Enum):
@@ -63,28 +78,67 @@ class TorchServeLogs:
     """Reads metric lines into a frontend's log and a handler's log for each channel."""
 
     def __init__(self, log: RequestLog) -> None:
-        self.frontends = {channel: FrontendLog(log) for channel in Channel}
+        self.frontends = {channel: FrontendLog(FRONTEND_FILE, log) for channel in Channel}
+        self.jobs = FrontendLog("job lines", log)
+        self.queue_times = {
+            channel: Source(_QUEUE_TIME, lists_requests=False, has_own_frontend=True)
+            for channel in Channel
+        }
         self.handlers = {channel: HandlerLog(channel, log) for channel in Channel}
-        self._recent_worker_lines: deque[int] = deque(maxlen=32)
+        self._log = log
+        self._recent_lines: deque[int] = deque(maxlen=32)
 
     def read_line(self, prefix: str, text: str) -> bool:
         """Add a line, split before the metric's name. Tell whether the report has a use for it."""
         if prefix.endswith("[METRICS]"):
             channel = Channel.WORKER_OUTPUT
-            # ts_log.log has each of these twice, and other threads' lines can come in between.
-            if (line := hash((prefix, text))) in self._recent_worker_lines:
+            if self._is_repeat(prefix, text):
                 return False
-            self._recent_worker_lines.append(line)
         elif prefix.split()[-2:] in (["TS_METRICS", "-"], ["MODEL_METRICS", "-"]):
             channel = Channel.CONSOLE
         else:
             channel = Channel.METRICS_FILES
+        if text.startswith(_QUEUE_TIME) and self._has_latencies(channel):
+            return False
         metric = _parse(text, channel)
         if metric is None:
             return False
         if metric.name in TORCHSERVE_COUNTERS:
             return self.frontends[channel].add(metric)
-        return self.handlers[channel].add(metric)
+        if metric.model[0]:
+            return self.handlers[channel].add(metric)
+        queue: SecondsByPart = {QUEUE: metric.seconds}
+        request = LoggedRequest("", _model_of_thread(prefix), None, metric.seconds, queue, queue)
+        self._log.add(self.queue_times[channel], request)
+        return True
+
+    def read_job_line(self, prefix: str, text: str) -> bool:
+        """Add a line, split around `JOB_LINE_START`. Tell whether the report has a use for it."""
+        if self.frontends[Channel.CONSOLE].arrivals or self._is_repeat(prefix, text):
+            return False
+        model = _model_of_thread(prefix)
+        if not model[0]:
+            return False
+        if not (times := _JOB_TIMES.match(text)):
+            raise ValueError(text)
+        self.jobs.add(_MetricLine(TORCHSERVE_REQUESTS, model, 0.0, []))
+        if not times[2]:
+            queue, backend = int(times[1]) / 1e9, int(times[3]) / 1e9
+            self.jobs.add(_MetricLine(TORCHSERVE_LATENCY, model, queue + backend, []))
+            self.jobs.add(_MetricLine(TORCHSERVE_QUEUE, model, queue, []))
+        return True
+
+    def _is_repeat(self, prefix: str, text: str) -> bool:
+        """ts_log.log has some lines twice, and other threads' lines can come in between."""
+        if (line := hash((prefix, text))) in self._recent_lines:
+            return True
+        self._recent_lines.append(line)
+        return False
+
+    def _has_latencies(self, channel: Channel) -> bool:
+        """Tell whether a channel has lines that tell all that `QueueTime` does, and more."""
+        has_job_lines = channel is Channel.CONSOLE and self.jobs.arrivals
+        return bool(self.frontends[channel].arrivals or has_job_lines)
 
     def flush(self) -> None:
         """Count the requests whose last line never came."""
@@ -103,17 +157,26 @@ def _parse(text: str, channel: Channel) -> _MetricLine | None:
     if not ids:
         raise ValueError(ending)
     model = _MODEL.search(dimensions)
-    if not model or not (unit in _SECONDS_PER_UNIT or name == TORCHSERVE_REQUESTS):
+    if not ((model and model[1]) or name == _QUEUE_TIME):
+        return None
+    if not (unit in _SECONDS_PER_UNIT or name == TORCHSERVE_REQUESTS):
         return None
     seconds = float(value) * _SECONDS_PER_UNIT.get(unit, 0.0)
     if not 0.0 <= seconds < MAX_SECONDS:
         raise ValueError(value)
     return _MetricLine(
         _decode(name),
-        (_decode(model[1]), _decode(model[2] or "")),
+        (_decode(model[1]), _decode(model[2] or "")) if model else ("", ""),
         seconds,
         [_decode(each) for each in ids[1].split(",")] if ids[1] else [],
     )
+
+
+def _model_of_thread(prefix: str) -> Model:
+    """Return the model whose worker logged a line. The metrics files do not name the thread."""
+    thread = _THREAD.search(prefix)
+    name, _, version = (thread[1] if thread else "").rpartition("_")
+    return (_decode(name), _decode(version)) if name else (_decode(version), "")
 
 
 def _decode(text: str) -> str:
@@ -124,8 +187,8 @@ def _decode(text: str) -> str:
 class FrontendLog:
     """Pairs each request's latency line with its queue line."""
 
-    def __init__(self, log: RequestLog) -> None:
-        self.source = Source(FRONTEND_FILE, lists_requests=True, has_own_frontend=True)
+    def __init__(self, name: str, log: RequestLog) -> None:
+        self.source = Source(name, lists_requests=True, has_own_frontend=True)
         self._log = log
         self.arrivals: Counter[Model] = Counter()  # Failed requests are among these too.
         self._unpaired_latencies: list[tuple[Model, float]] = []
@@ -214,8 +277,8 @@ class HandlerLog:
         durations: SecondsByPart = {}
         self_times: SecondsByPart = {}
         for name, seconds in times.items():
-            if name.startswith(_STEP_PREFIX):
-                name = name.removeprefix(_STEP_PREFIX)
+            if name.startswith(TORCHSERVE_STEP_PREFIX):
+                name = name.removeprefix(TORCHSERVE_STEP_PREFIX)
                 self_times[name] = seconds
             durations[name] = seconds
         if not self_times:

@@ -105,6 +105,15 @@ _SENTENCES: dict[Caveat, str | Callable[..., str]] = {
     Caveat.TORCHSERVE_ERRORS: (
         "Errors are the requests that have no latency line: they failed, or had not ended."
     ),
+    Caveat.ONLY_HANDLER: "These times leave out TorchServe's queue, so clients may wait longer.",
+    Caveat.ONLY_QUEUE: (
+        "This is only the wait in TorchServe's queue, for requests whose model or other times "
+        "these lines do not tell. Its console log and ts_log.log tell them."
+    ),
+    Caveat.TOTAL_OF_MEANS: (
+        "The total is the mean queue plus the mean time in the handler. These lines do not link a "
+        "request's two times, so it has no percentiles and no tail."
+    ),
     Caveat.HANDLER_TIMERS: "The handler's own timers may measure anything, so have no share.",
     Caveat.HANDLER_SHOWN_APART: lambda source: (
         f"The handler's times in {source} cover other requests, so are shown apart."

@@ -8,6 +8,7 @@ from .._report.formatting import pluralize
 from .._report.read.reader import LineReader
 from .._report.read.selection import Selection
 from .._report.read.sources import display_name, file_lines, files_of, is_url, url_lines
+from .._report.read.torchserve import FRONTEND_FILE
 from .._report.views import terminal
 
 HOW_TO_MEASURE = "To measure an app with no edit to it, serve it with `stepwatch run main:app`."
@@ -50,6 +51,14 @@ def nothing_to_show(reader: LineReader, sources: list[str], warnings: list[str])
 def _why_empty(reader: LineReader, sources: list[str]) -> str:
     """Say why there is nothing to show, and what to do next."""
     names = ", ".join(map(display_name, sources))
+    if not reader.line_count and any(
+        os.path.basename(path) == FRONTEND_FILE for source in sources for path in files_of(source)
+    ):
+        return (
+            f"nothing to read in {names}: empty. With metrics_mode=prometheus the metrics are not "
+            "logged, so give their URL, by default http://127.0.0.1:8082/metrics. In another mode, "
+            "send a request."
+        )
     if not reader.line_count:
         return (
             f"nothing to read in {names}: empty. If a server writes it, send a request. "

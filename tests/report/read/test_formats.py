@@ -13,12 +13,14 @@ KSERVE = "kserve.trace requestId: {}, preprocess_ms: 1.0, explain_ms: 0, predict
 
 def test_kserve_log(report, recorded):
     model = report.model(recorded / "kserve-trace.log")
-    assert (model["model_name"], model["requests"], model["errors"]) == (None, 2, None)
+    assert (model["model_name"], model["requests"], model["errors"]) == (None, 3, 1)
+    assert model["total"]["mean_seconds"] == approx((0.027875662 + 0.035902262) / 2)
     assert {name: part["count"] for name, part in model["parts"].items()} == {
         "preprocess": 2,
         "predict": 1,
         "explain": 1,
         "postprocess": 2,
+        "(outside steps)": 2,
     }
     assert model["parts"]["explain"]["p50_seconds"] == approx(0.030308485031)
     assert [each["request_id"] for each in model["slowest"]] == ["N.A.", "abc-1"]

@@ -1,10 +1,15 @@
 """TorchServe's scrape, its two metrics logs, and its console log."""
 
+import asyncio
 import re
 
+import httpx
 import pytest
 from pytest import approx  # noqa: PT013
+from starlette.applications import Starlette
 
+from stepwatch import instrument
+from stepwatch.testing import capture
 from stepwatch.torchserve import TorchServeExporter
 
 
@@ -167,4 +172,53 @@ def test_steps_may_follow_the_prediction_time_as_under_handler_app(report, save,
     assert model["requests"] == 4
     assert model["shares"] == approx(
         {"preprocess": 10 / 42, "inference": 30 / 42, "(outside steps)": 2 / 42}
+    )
+
+
+def scrape_with_steps(requests, host="h", **samples):
+    """Each request takes 100 ms, and waits for 20 of them."""
+    counters = {"inference_requests_total": 1, "inference_latency_microseconds": 1e5}
+    counters["queue_latency_microseconds"] = 2e4
+    labels = f'{{model_name="m",model_version="default",hostname="{host}",}}'
+    lines = [f"ts_{name}{labels} {value * requests}\n" for name, value in counters.items()]
+    labels = f'{{ModelName="m",Level="Model",Hostname="{host}",}}'
+    return "".join(lines + [f"ts_handler_{name}{labels} {ms}\n" for name, ms in samples.items()])
+
+
+def test_our_scrape_in_prometheus_mode_has_the_latest_steps(traffic, report, save, tmp_path):
+    exporter = TorchServeExporter(mode="prometheus", log_dir=tmp_path / "logs")
+    app = instrument(Starlette(), exporters=[exporter])
+
+    async def scrape():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return (await client.get("http://test/metrics")).text
+
+    with capture(app, clock=traffic.clock):
+        traffic.serve(preprocess=25, inference=500)
+        traffic.serve(preprocess=20, inference=60)
+    model = report.model(save(asyncio.run(scrape())))
+    exporter.close()
+    steps = [model["parts"][name] for name in ("preprocess", "inference")]
+    assert [each["mean_seconds"] for each in steps] == approx([0.02, 0.06])
+    assert model["shares"] == approx({"(in the worker)": 1})
+    assert "latest call alone, in which inference took longest" in " ".join(model["notes"])
+
+
+def test_empty_logs_point_to_the_scrape(report, save, tmp_path):
+    save("", "ts_metrics.log")
+    assert "http://127.0.0.1:8082/metrics" in report.error(tmp_path)
+
+
+@pytest.mark.parametrize(("host", "requests", "seconds"), [("h", 20, 0.05), ("other", 40, 0.06)])
+def test_a_steps_gauge_is_neither_subtracted_nor_added_up(report, save, host, requests, seconds):
+    first, second = scrape_with_steps(10, inference=70), scrape_with_steps(30, host, inference=50)
+    model = report.model(save(first, "first"), save(second))
+    assert model["requests"] == requests
+    assert model["parts"]["inference"]["mean_seconds"] == approx(seconds)
+
+
+def test_steps_that_are_histograms_have_shares(report, save):
+    batches_of_two = scrape_with_steps(10, inference_count=5, inference_sum=350)
+    assert report.model(save(batches_of_two))["shares"] == approx(
+        {"(queue)": 0.2, "inference": 0.7, "(outside steps)": 0.1}
     )

@@ -35,9 +35,12 @@ class Caveat(Enum):
     WAITING_FOR_THREADS = auto()
     LONG_COLLECTIONS = auto()
     # KServe and TorchServe.
-    KSERVE_LOG = auto()
+    KSERVE_ONLY_STEPS = auto()
+    KSERVE_PARTLY_TIMED = auto()
+    KSERVE_FAILURES = auto()
     KSERVE_SCRAPE = auto()
     TORCHSERVE_SCRAPE = auto()
+    LATEST_STEPS = auto()
     TORCHSERVE_ERRORS = auto()
     ONLY_HANDLER = auto()
     ONLY_QUEUE = auto()

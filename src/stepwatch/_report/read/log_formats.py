@@ -1,8 +1,9 @@
 """Takes each model's traffic from one log format, because a server may log a request in several."""
 
 from ..model.notes import Caveat
-from ..model.traffic import Extent, Source, Traffic
+from ..model.traffic import Source, Traffic
 from .choice import NEARLY_AS_MANY, choose_format, worth_showing
+from .kserve import KSERVE_LOG, KServeLog
 from .log_lines import KSERVE_NO_ID
 from .log_traffic import LogTraffic
 from .request_log import OTHER, RequestLog
@@ -11,12 +12,13 @@ from .torchserve_traffic import torchserve_traffic
 
 JSON_LINES = Source("JSON lines", lists_requests=True, can_diagnose=True, shows_loop_lag=True)
 LATENCY_LINES = Source("latency lines", lists_requests=True, can_diagnose=True)
-KSERVE_LOG = Source("KServe's log", lists_requests=True, extent=Extent.IN_STEPS)
 
 _TORCHSERVE_LOGS = "TorchServe's logs"
 
 
-def logged_traffic(log: RequestLog, torchserve: TorchServeLogs, by: str | None) -> list[Traffic]:
+def logged_traffic(
+    log: RequestLog, kserve: KServeLog, torchserve: TorchServeLogs, by: str | None
+) -> list[Traffic]:
     """Return the traffic of each model, and of the routes with no model that are worth showing."""
     logged = LogTraffic(log, by)
     sources = [JSON_LINES, LATENCY_LINES]
@@ -25,7 +27,7 @@ def logged_traffic(log: RequestLog, torchserve: TorchServeLogs, by: str | None) 
     models = [
         traffic.with_notes(Caveat.NOT_GROUPED()) if by and not traffic.group else traffic
         for name in logged.model_names()
-        for traffic in _of_model(logged, sources, torchserve, name)
+        for traffic in _of_model(logged, sources, kserve, torchserve, name)
     ]
     routes = list(map(logged.of_section, logged.sections(JSON_LINES, None)))
     routes.sort(key=lambda each: each.route or "")
@@ -34,7 +36,11 @@ def logged_traffic(log: RequestLog, torchserve: TorchServeLogs, by: str | None) 
 
 
 def _of_model(
-    logged: LogTraffic, sources: list[Source], torchserve: TorchServeLogs, name: str
+    logged: LogTraffic,
+    sources: list[Source],
+    kserve: KServeLog,
+    torchserve: TorchServeLogs,
+    name: str,
 ) -> list[Traffic]:
     """Take a model from the most detailed format that has nearly all of its requests."""
     sections = {source.name: logged.sections(source, name) for source in sources}
@@ -45,7 +51,7 @@ def _of_model(
     if chosen in sections:
         found = list(map(logged.of_section, sections[chosen]))
     if chosen == KSERVE_LOG.name:
-        notes.insert(0, Caveat.KSERVE_LOG())
+        found = list(map(kserve.completed, found))
     if found:
         found[0] = found[0].with_notes(*notes)
     return [each.with_notes(Caveat.FOLDED_MODELS()) for each in found] if name == OTHER else found

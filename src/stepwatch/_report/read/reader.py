@@ -14,7 +14,8 @@ from ..errors import PARSE_ERRORS, LimitError, NewerFormatError, reason
 from ..formatting import pluralize
 from ..model.request import LoggedRequest
 from ..model.traffic import Traffic
-from .log_formats import JSON_LINES, KSERVE_LOG, LATENCY_LINES, logged_traffic
+from .kserve import KSERVE_LOG, TIMING_LINE_START, KServeLog
+from .log_formats import JSON_LINES, LATENCY_LINES, logged_traffic
 from .log_lines import JSON_VERSION, parse_json_line, parse_latency_line
 from .request_log import RequestLog
 from .scrape import Scrape, is_scrape_line
@@ -54,6 +55,7 @@ class LineReader:
         self._newer_count = self._newer_version = 0
         self._partial_docker_lines: dict[str, str] = {}  # By stream.
         self._log = RequestLog(wanted_id)
+        self._kserve = KServeLog(self._log, self.selection)
         self._torchserve = TorchServeLogs(self._log)
 
     @property
@@ -92,6 +94,7 @@ class LineReader:
                 self.unreadable_count += 1
                 if not self._first_unreadable:
                     self._first_unreadable = f"line {number:,} of {source_name}: {reason(error)}"
+        self._kserve.flush()
 
     def warnings(self) -> list[str]:
         """Return what the user should know about the scrapes, and the unreadable lines."""
@@ -148,7 +151,11 @@ class LineReader:
 
     def _read_other_line(self, line: str) -> bool:
         """Read the lines that complete a server's records. Searching for them last saves time."""
-        if "Waiting" in line:
+        if TIMING_LINE_START in line and "'time:cpu'" not in line:
+            prefix, _, text = line.partition(TIMING_LINE_START)
+            if not _ends_inside_app_value(prefix):
+                return self._kserve.read_timing_line(text, _process_in(prefix), time_in(prefix))
+        elif "Waiting" in line:
             prefix, found, text = " ".join(line.split()).partition(JOB_LINE_START)
             if found and not _ends_inside_app_value(prefix):
                 return self._is_left_out(prefix) or self._torchserve.read_job_line(prefix, text)
@@ -173,9 +180,11 @@ class LineReader:
         if prefix:
             ended_at = time_in(prefix)
             request.arrived_at = ended_at and ended_at - request.total
-            request.worker = process[1] if (process := _find_process(prefix)) else None
-        if self.selection.takes(request.arrived_at):
-            self._log.add(LATENCY_LINES if request.outcome else KSERVE_LOG, request)
+            request.worker = _process_in(prefix)
+        if not request.outcome:
+            self._kserve.add_latency_line(request)
+        elif self.selection.takes(request.arrived_at):
+            self._log.add(LATENCY_LINES, request)
         return True
 
     def _read_torchserve_line(self, head: str, dimensions: str) -> bool:
@@ -211,7 +220,7 @@ class LineReader:
     def traffic(self) -> list[Traffic]:
         """Return the traffic of each model in the logs, and of each model in the scrapes."""
         self._torchserve.flush()
-        found = logged_traffic(self._log, self._torchserve, self.selection.by)
+        found = logged_traffic(self._log, self._kserve, self._torchserve, self.selection.by)
         found += scrape_traffic(self.scrape)
         return sorted(found, key=lambda each: (not each.inference, each.model, each.group or ()))
 
@@ -228,6 +237,10 @@ class SplitReader(LineReader):
 
     def read(self, source_name: str, lines: Iterable[str | None]) -> None:
         super().read(source_name, self.later.read_and_pass_on(source_name, lines))
+
+
+def _process_in(prefix: str) -> str | None:
+    return process[1] if (process := _find_process(prefix)) else None
 
 
 def _ends_inside_app_value(prefix: str) -> bool:

@@ -41,7 +41,7 @@ LOOP_LAG = "stepwatch_event_loop_lag_seconds"
 LOOP_HELD = "stepwatch_event_loop_held_seconds"
 GC_PAUSE = "stepwatch_gc_pause_seconds"
 RESOURCE_BUSY = "stepwatch_resource_busy_seconds"
-POOL_WAITING, RESOURCE_SLOTS = _GAUGES = "stepwatch_thread_pool_waiting", "stepwatch_resource_slots"
+POOL_WAITING, RESOURCE_SLOTS = "stepwatch_thread_pool_waiting", "stepwatch_resource_slots"
 KSERVE_STEPS = {
     f"request_{step}_seconds": step for step in ("preprocess", "explain", "predict", "postprocess")
 }
@@ -50,6 +50,10 @@ TORCHSERVE_LATENCY = "ts_inference_latency_microseconds"
 TORCHSERVE_QUEUE = "ts_queue_latency_microseconds"
 TORCHSERVE_COUNTERS = (TORCHSERVE_REQUESTS, TORCHSERVE_LATENCY, TORCHSERVE_QUEUE)
 TORCHSERVE_STEP_PREFIX = "ts_handler_"
+# Each step is a family of its own: a gauge, unless metrics.yaml makes it a histogram. Each of these
+# names stands for all of one type, with the step as its label.
+TORCHSERVE_STEP_GAUGE, TORCHSERVE_STEP_HISTOGRAM = "ts_handler_* gauge", "ts_handler_* histogram"
+_GAUGES = POOL_WAITING, RESOURCE_SLOTS, TORCHSERVE_STEP_GAUGE
 
 ACCEPT = "text/plain; exponential=1, */*; q=0.1"
 """Asks Stepwatch to add its exponential buckets, as comments. Other servers ignore it."""
@@ -72,7 +76,7 @@ _LABELS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys([QUEUE_DURATION, BATCH_SIZE, PROXY_WAIT, SERVER_WAIT, REQUEST_LOOP_LAG], ()),
     **dict.fromkeys([LOOP_LAG, GC_PAUSE, *KSERVE_STEPS, *TORCHSERVE_COUNTERS], ()),
 }
-_FAMILIES = "|".join(_LABELS)
+_FAMILIES = "|".join([*_LABELS, TORCHSERVE_STEP_PREFIX + r"\w{1,200}?"])
 _QUOTED = r'"(?:[^"\\]++|\\.)*+"'
 _ONE_LABEL = rf"\s*+(?:\w++|{_QUOTED})={_QUOTED}\s*+,?"
 
@@ -117,7 +121,7 @@ class Series:
     count: float | None = None
     sum: float | None = None
     count_samples: int = 0
-    """How many samples were added into `count`: one for each host, route and so on."""
+    """How many samples were added into `count`, or into a step's gauge: one for each host, say."""
     # Parallel arrays, in order of bound. A large scrape has millions of buckets, and a dict would
     # take six times the memory.
     bounds: "array[float]" = field(default_factory=lambda: array("d"))
@@ -241,6 +245,8 @@ class Scrape:
         if not rest or not 0 <= (value := float(rest[4])) < 1e30:
             raise ValueError(line)
         key = _series_key(family, rest[1] + (rest[3] or ""))
+        if key.family == TORCHSERVE_STEP_HISTOGRAM and not suffix:
+            key = key._replace(family=TORCHSERVE_STEP_GAUGE)
         series = self.series.get(key) or self.series.setdefault(key, Series())
         if suffix == "bucket":
             if (bound := float(rest[2])) > 0:
@@ -250,6 +256,7 @@ class Scrape:
             series.count_samples += 1
         else:
             series.sum = (series.sum or 0.0) + value
+            series.count_samples += key.family == TORCHSERVE_STEP_GAUGE
         self._check_size()
         return True
 
@@ -317,6 +324,10 @@ class Scrape:
 @lru_cache(maxsize=4)
 def _series_key(family: str, labels_text: str) -> SeriesKey:
     labels = dict(_LABEL.findall(labels_text))
+    if family.startswith(TORCHSERVE_STEP_PREFIX):
+        model = _label_value(labels.get("ModelName", '""')), ""
+        step = family.removeprefix(TORCHSERVE_STEP_PREFIX)
+        return SeriesKey(model, TORCHSERVE_STEP_HISTOGRAM, step)
     names = "model_name", "model_version", *_LABELS[family]
     name, version, *others = (_label_value(labels.get(each, '""')) for each in names)
     if family == REQUEST_DURATION and (not name or (name, version) == UNKNOWN_MODEL):

@@ -60,7 +60,9 @@ def scrape_traffic(scrape: Scrape) -> list[Traffic]:
         if model[0] in instrumented:
             found.append(_with_evidence(_stepwatch(model, its_series), its_series, signals))
         elif model[0]:
-            found += [_kserve(model, its_series), _torchserve(model, its_series)]
+            steps = models.get((model[0], ""), _ModelSeries())  # TorchServe's have no version.
+            torchserve = _with_handler_steps(_torchserve(model, its_series), steps)
+            found += [_kserve(model, its_series), torchserve]
     load = scrape_load(scrape, found)
     found = [replace(each, load=load) if each.causes else each for each in found]
     routes = [each for each in found if not each.inference and each.requests]
@@ -243,6 +245,34 @@ def _torchserve(model: Model, series: _ModelSeries) -> Traffic:
         parts = [only_mean(QUEUE, wait), only_mean(WORKER, total.mean - wait)]
     traffic = replace(traffic, total=total, in_app=total, parts=parts)
     return traffic.with_shares(total.mean).with_notes(Caveat.TORCHSERVE_SCRAPE())
+
+
+def _with_handler_steps(traffic: Traffic, series: _ModelSeries) -> Traffic:
+    """Add a TorchServe handler's steps, whose metrics are in milliseconds."""
+    if not traffic.total:
+        return traffic
+    # A histogram has a value for each batch, and a step counts in full for each of its requests.
+    histograms = series[families.TORCHSERVE_STEP_HISTOGRAM]
+    batches = max((each.count or 0.0 for each in histograms.values()), default=0.0)
+    means = [
+        PartTimes(step, BucketedTimes(int(each.count), seconds / each.count), seconds / batches)
+        for (step, _), each in histograms.items()
+        if each.count and (seconds := (each.sum or 0.0) / 1000)
+    ]
+    # A gauge has only the latest value, and one call says too little of the mean request.
+    latest = {
+        step: (each.sum or 0.0) / 1000 / each.count_samples
+        for (step, _), each in series[families.TORCHSERVE_STEP_GAUGE].items()
+    }
+    gauges = [PartTimes(step, BucketedTimes(None, seconds)) for step, seconds in latest.items()]
+    if means:
+        queue = [each._replace(share=None) for each in traffic.parts if each.part is QUEUE]
+        traffic = replace(traffic, parts=queue + means).with_remainder_and_shares()
+    if latest:
+        traffic = traffic.with_notes(
+            Caveat.LATEST_STEPS(longest=max(latest, key=latest.__getitem__))
+        )
+    return replace(traffic, parts=in_request_order([*traffic.parts, *gauges]))
 
 
 def _parts(histograms: dict[Part, Series], requests: int) -> list[PartTimes]:

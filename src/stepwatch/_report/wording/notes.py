@@ -95,12 +95,24 @@ _SENTENCES: dict[Caveat, str | Callable[..., str]] = {
         f"The garbage collector made {pluralize(int(pauses), 'pause')} of over {duration(over)}, "
         f"about {duration(total)} in all."
     ),
-    Caveat.KSERVE_LOG: "KServe logs no model, no failed request and no time outside steps.",
+    Caveat.KSERVE_ONLY_STEPS: (
+        "These lines time only the steps. KServe logs an HTTP request's whole time in the "
+        "kserve.io line that follows, so keep those too."
+    ),
+    Caveat.KSERVE_PARTLY_TIMED: lambda requests: (
+        f"The total is only the steps' time for {_requests(requests)} with no kserve.io line, "
+        "such as those over gRPC."
+    ),
+    Caveat.KSERVE_FAILURES: "KServe logs no steps for a failed request, so the times leave it out.",
     Caveat.KSERVE_SCRAPE: (
         "KServe counts no errors and times only its steps, so shares are of the steps' time."
     ),
     Caveat.TORCHSERVE_SCRAPE: (
         "TorchServe counts a failed request as taking no time, in these means."
+    ),
+    Caveat.LATEST_STEPS: lambda longest: (
+        f"The steps' times are those of the latest call alone, in which {longest} took longest, so "
+        "they have no share. For their means, declare the ts_handler_* metrics as histograms."
     ),
     Caveat.TORCHSERVE_ERRORS: (
         "Errors are the requests that have no latency line: they failed, or had not ended."

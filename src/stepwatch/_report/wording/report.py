@@ -44,7 +44,7 @@ _ADVICE_BY_PHASE: dict[parts.Part, str] = {
     parts.BODY: "It holds the upload, and what the app does before it reads, such as a dependency.",
     parts.BEFORE_STEPS: "It holds parsing and the wait for a thread.",
     parts.QUEUE: "Add capacity, or speed up what it waits for.",
-    parts.WORKER: "Its model_metrics.log may tell which step.",
+    parts.WORKER: "The handler's steps, in model_metrics.log or the scrape, may tell why.",
     parts.HANDLER: (
         "To see its steps, set handler: profile: true in the model's YAML, and give the report "
         "ts_log.log."
@@ -237,7 +237,7 @@ def bottleneck(findings: Findings) -> str:
     if kind is BottleneckKind.NO_STEPS:
         return "No steps are timed, so there is no bottleneck to name."
     if figures is None:
-        return "No time was recorded, so there is no bottleneck to name."
+        return "No request's time was recorded, so there is no bottleneck to name."
     name, share = subject(figures.part), f"{percent(figures.share)} of the time"
     time = duration(figures.self_time or 0.0)
     time += " a request" if findings.traffic.requests else " in all"

@@ -1,4 +1,4 @@
 """Why requests are slow: the always-on signals, and the sampler behind `diagnose=True`.
 
-`signals.py` and `diagnoser.py` tie the rest to a recorder. docs/architecture.md follows one sample.
+`signals.py` and `diagnoser.py` tie the rest to a recorder. See docs/internals/diagnosis.md.
 """

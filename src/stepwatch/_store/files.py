@@ -1,4 +1,4 @@
-"""The file format, version 2. docs/store.md describes it.
+"""The file format, version 2. docs/internals/store.md describes it.
 
 A file is a header and a run of entries, and only ever grows. A writer fills an entry in before it
 moves the header's end mark past it, so a reader needs no lock.

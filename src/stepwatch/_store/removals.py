@@ -1,4 +1,4 @@
-"""Requests to remove series from every process of a server. docs/store.md describes the steps."""
+"""Requests to remove series from every process of a server. See docs/internals/store.md."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence

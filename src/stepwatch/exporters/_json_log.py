@@ -1,4 +1,4 @@
-"""One JSON object for each inference request. docs/logs.md describes the format, version 1."""
+"""One JSON object for each inference request. docs/reference/formats.md has its keys."""
 
 import io
 import json

@@ -151,10 +151,10 @@ async def test_all_exporters_agree(sdk, clock, seen, caplog, complaints, tmp_pat
 
 
 def test_the_docs_list_every_metric():
-    page = (ROOT / "docs" / "opentelemetry.md").read_text()
+    page = (ROOT / "docs" / "reference" / "metrics.md").read_text()
     for metric in (*catalog.RECORD_METRICS, *catalog.PROCESS_METRICS):
-        kind = metric.kind.replace("gauge", "up-down counter")
-        assert f"`{metric.name}` | {kind} | `{metric.unit}` | `{metric.prometheus_name}`" in page
+        row = f"`{metric.prometheus_name}` | `{metric.name}` `{metric.unit}` | {metric.kind} |"
+        assert row in page
 
 
 def as_prometheus(sdk):

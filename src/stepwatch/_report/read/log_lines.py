@@ -1,6 +1,6 @@
 """Parses the logs that have one line for each request: JSON lines, and latency lines.
 
-docs/logs.md describes both. A damaged line raises one of `PARSE_ERRORS`.
+docs/reference/formats.md describes both. A damaged line raises one of `PARSE_ERRORS`.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The report as JSON. docs/report.md lists the fields."""
+"""The report as JSON. docs/reference/formats.md lists the fields."""
 
 from collections.abc import Sequence
 from typing import Any

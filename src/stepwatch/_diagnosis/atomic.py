@@ -9,7 +9,8 @@ A call that runs only C code cannot lose the GIL. So a read is first *planned*, 
 from `itertools` and `operator`, and then `AtomicRead.run` does all of it in one call of `list`.
 
 Nothing in a plan may run Python code: no lambda, no generator, no property, and no attribute of
-an object whose class is unknown. Pass such objects through `of_type` first.
+an object whose class is unknown. Pass such objects through `of_type` first. And no iterator may
+keep an object once its step is over, as `repeat` or an unfinished `flatten` would.
 """
 
 import gc
@@ -37,14 +38,14 @@ class AtomicRead:
         if sys.version_info < (3, 12):
             # Python 3.11 can collect in the middle of a C call, and finalizers are Python code.
             # No other thread runs until the collector is back as it was.
-            enable_if_enabled = self.hold(compress([gc.enable], result_of(gc.isenabled)))
+            enable_if_enabled = self.copy(compress([gc.enable], result_of(gc.isenabled)))
             self._steps.append((gc.disable,))
-            self._releases.insert(0, (list.extend, [], map(call, enable_if_enabled)))
+            self._releases.append((list.extend, [], map(call, enable_if_enabled)))
 
     def hold(self, objects: Iterable[Any]) -> Held:
         """Keep the app's objects for later steps, which may go through them several times."""
         held = self.copy(objects)
-        self._releases.append((list.clear, held))
+        self._releases.insert(0, (list.clear, held))  # Before the collector is back.
         return held
 
     def follow(self, first: Iterable[Any], successors: Callable[[Held], Any], limit: int) -> Held:

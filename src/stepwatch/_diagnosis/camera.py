@@ -3,7 +3,7 @@
 import asyncio
 import selectors
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,16 +11,17 @@ from .._capture.request import Request
 from . import internals
 from .frames import Location, Locator
 from .internals import ANYIO_POOL, ANYIO_THREAD_CALL, Stack, TaskReference, ThreadInfo
+from .jobs import Jobs
 from .kernel import Kernel
 from .loops import LoopMonitor, monitors
 from .owners import ThreadWork, work_of
 from .resources import KnownResources
 from .snapshot import (
     LoopSnapshot,
-    Pool,
     RequestSnapshot,
     SampleInterval,
     Scheduling,
+    Site,
     Snapshot,
     TaskSnapshot,
     ThreadSnapshot,
@@ -42,31 +43,26 @@ class _LoopNow(NamedTuple):
     snapshot: LoopSnapshot
 
 
-class _Jobs:
-    """What the threads are doing, and for whom.
+class _Selection(NamedTuple):
+    """The requests that one snapshot looks at.
 
     Attributes:
-        work: By thread.
-        threads_of: By request, the threads that it is waiting for.
-        queued_of: By request, the jobs that it awaits and that have no thread yet.
-        thread_of_future: By the id of a job's asyncio future.
+        chosen: Those that it charges: all requests in flight, or one of `groups` groups of them.
+        oldest: Those that may be holding what the chosen ones wait for. Queues are served in
+            order, so the holders of a resource are among the oldest requests.
     """
 
-    def __init__(self) -> None:
-        self.work: dict[int, Work] = {}
-        self.threads_of: defaultdict[Request, set[int]] = defaultdict(set)
-        self.queued_of: defaultdict[Request, list[tuple[Pool, Work]]] = defaultdict(list)
-        self.thread_of_future: dict[int | None, int] = {}
-
-    def add(self, thread: int, work: Work, waiting: Iterable[Work]) -> None:
-        self.work[thread] = work
-        for each in waiting:
-            for request in each.requests:
-                self.threads_of[request].add(thread)
+    chosen: set[Request]
+    groups: int
+    oldest: list[Request]
 
 
 class Camera:
     """Takes one snapshot after another, on the sampler's thread.
+
+    Usually it reads only the requests' own tasks and threads. After a snapshot in which one waited
+    for other code in this process, it also *looks around* for that code, in background tasks, in
+    the app's own threads and in the oldest requests.
 
     Args:
         pipelines: Those whose requests are diagnosed.
@@ -97,68 +93,30 @@ class Camera:
         }
         infos = internals.threads()
         jobs = self._read_jobs(infos, loops)
-        requests = self._tasks.take_census([each.running for each in loops.values()])
-        requests = {r for r in (*requests, *jobs.threads_of) if r.pipeline in self._pipelines}
-        requests = {each for each in requests if not each.finished}
-        groups = len(requests) // MAX_REQUESTS_PER_SNAPSHOT + 1
-        # A tuple's hash mixes the bits of the address, which alone would fill the groups unevenly.
-        chosen = {each for each in requests if (hash((each,)) + self._count) % groups == 0}
+        chosen, groups, oldest = selection = self._select_requests(loops, jobs)
+        background = _MAX_OTHERS if self._looks_around else 0
+        tasks = self._tasks.read(chosen.union(oldest), background, jobs.thread_of_future)
+        jobs.add_anyio_jobs(infos, tasks)
+        threads = self._read_threads(infos, loops, jobs, selection, tasks, interval.seconds)
 
-        # Queues are served in order, so the requests that hold a resource are among the oldest.
-        oldest = sorted(requests, key=attrgetter("started_at")) if self._looks_around else []
-        wanted, background = chosen.union(oldest[:_MAX_OTHERS]), _MAX_OTHERS * self._looks_around
-        tasks = self._tasks.read(wanted, background, jobs.thread_of_future)
-        tasks_of: defaultdict[Request, list[TaskSnapshot]] = defaultdict(list)
-        for task in tasks:
-            for request in task.work.requests:
-                tasks_of[request].append(task)
-            info = infos.get(task.thread or 0)
-            if task.thread and info and info.pool == ANYIO_POOL and info.has_job:
-                # The thread knows of steps that started on it, which the task cannot see.
-                jobs.add(task.thread, jobs.work.get(task.thread, task.work), [task.work])
-
-        needed = self._needed_threads(infos, jobs, chosen, tasks).union(loops)
-        scheduling = self._kernel.read(_native_ids(infos), needed, interval.seconds)
-        handed_over = {task.thread: task for task in tasks}
-        unknown_work = Work(route="" if groups == 1 else None)  # It may be another group's.
-        threads = {
-            thread: self._read_thread(
-                thread,
-                ThreadSnapshot(scheduling[thread], jobs.work.get(thread, unknown_work)),
-                infos.get(thread),
-                loops.get(thread),
-                handed_over.get(thread),
-            )
-            for thread in scheduling
-        }
+        requests = _request_snapshots(chosen, jobs, tasks, threads)
         others = [task for task in tasks if chosen.isdisjoint(task.work.requests)]
-        waits = [task.waiting for request in chosen for task in tasks_of[request]]
+        waits = [task.waiting for request in requests.values() for task in request.tasks]
         waits += [thread.waiting for thread in threads.values()]
+        full: set[Site] = set()
         if self._looks_around:
             awaited = frozenset(each.object_id for each in waits if each.object_id)
             others = [self._tasks.with_references(task, awaited) for task in others]
             threads |= self._with_references(threads, infos, awaited)
+            full = _full_resources([*tasks, *threads.values()], selection)
+        self._resources.count_holders(full)
         self._looks_around = any(each.site or each.object_id for each in waits)
-        self._count_holders(tasks, threads, None if groups == 1 else oldest[:_MAX_OTHERS])
 
         return Snapshot(
             interval,
             loops={thread: each.snapshot for thread, each in loops.items()},
             threads=threads,
-            requests={
-                request: RequestSnapshot(
-                    age=max(request.pipeline.clock() - request.started_at, 0.0),
-                    tasks=tasks_of[request],
-                    threads=[
-                        t
-                        for t in jobs.threads_of[request]
-                        if threads[t].work.requests or threads[t].pool
-                    ],
-                    queued_in=jobs.queued_of.get(request, ()),
-                    in_declared_wait=bool(request.waits and request.waits.open),
-                )
-                for request in chosen
-            },
+            requests=requests,
             groups=groups,
             other_tasks=others,
             resources=self._resources.resources(),
@@ -176,7 +134,8 @@ class Camera:
             for code, _ in stack[:1]
         )
         stack = [] if is_polling else stack
-        work = work_of(internals.innermost_of_tasks([task])[0] if task else None, self._locator)
+        innermosts = internals.innermost_of_tasks([task])[1] if task else []
+        work = work_of(next(iter(innermosts), None), self._locator)
         # The timer is overdue during a long hold, so the loop cannot go round without a tick.
         turn = monitor.ticks, task
         polled_at = now if is_polling else monitor.polled_at
@@ -188,32 +147,58 @@ class Camera:
             LoopSnapshot(is_polling, monitor.overdue_seconds(now), polled_at, turn),
         )
 
-    def _read_jobs(self, infos: dict[int, ThreadInfo], loops: dict[int, _LoopNow]) -> _Jobs:
-        jobs, busy_executors = _Jobs(), set()
-        for thread, info in infos.items():
-            if info.has_job and isinstance(info.pool, int):
-                busy_executors.add(info.pool)
-                future_id, innermosts = internals.running_job(thread)
-                submitter, *waiting = [
-                    work_of(each, self._locator) for each in innermosts or [None]
-                ]
-                jobs.add(thread, submitter, waiting)
-                jobs.thread_of_future[future_id or 0] = thread
+    def _read_jobs(self, infos: dict[int, ThreadInfo], loops: dict[int, _LoopNow]) -> Jobs:
+        jobs = Jobs()
+        jobs.read_executors(infos, self._locator)
         for thread, innermost in self._thread_work.innermost().items():
             if thread not in monitors:
                 jobs.add(thread, work := work_of(innermost, self._locator), [work])
         for thread, loop in loops.items():
             jobs.add(thread, loop.work, [loop.work])
-        for pool in busy_executors:
-            for waiter in set(internals.awaiting_queued_jobs(pool)):
-                for request in (work := work_of(waiter, self._locator)).requests:
-                    jobs.queued_of[request].append((pool, work))
         return jobs
+
+    def _select_requests(self, loops: dict[int, _LoopNow], jobs: Jobs) -> _Selection:
+        with_tasks = self._tasks.take_census([each.running for each in loops.values()])
+        requests = {
+            each
+            for each in (*with_tasks, *jobs.threads_of)
+            if each.pipeline in self._pipelines and not each.finished
+        }
+        groups = len(requests) // MAX_REQUESTS_PER_SNAPSHOT + 1
+        # A tuple's hash mixes the bits of the address, which alone would fill the groups unevenly.
+        chosen = {each for each in requests if (hash((each,)) + self._count) % groups == 0}
+        by_age = sorted(requests, key=attrgetter("started_at")) if self._looks_around else []
+        return _Selection(chosen, groups, by_age[:_MAX_OTHERS])
+
+    def _read_threads(
+        self,
+        infos: dict[int, ThreadInfo],
+        loops: dict[int, _LoopNow],
+        jobs: Jobs,
+        selection: _Selection,
+        tasks: list[TaskSnapshot],
+        elapsed_seconds: float,
+    ) -> dict[int, ThreadSnapshot]:
+        needed = self._needed_threads(infos, jobs, selection.chosen, tasks).union(loops)
+        scheduling = self._kernel.read(_native_ids(infos), needed, elapsed_seconds)
+        handed_over = {task.thread: task for task in tasks}
+        # With several groups, a thread of unknown work may be serving another group's request.
+        unknown_work = Work(route="" if selection.groups == 1 else None)
+        return {
+            thread: self._read_thread(
+                thread,
+                ThreadSnapshot(scheduling[thread], jobs.work.get(thread, unknown_work)),
+                infos.get(thread),
+                loops.get(thread),
+                handed_over.get(thread),
+            )
+            for thread in scheduling
+        }
 
     def _needed_threads(
         self,
         infos: dict[int, ThreadInfo],
-        jobs: _Jobs,
+        jobs: Jobs,
         chosen: set[Request],
         tasks: list[TaskSnapshot],
     ) -> set[int]:
@@ -242,6 +227,12 @@ class Camera:
         task: TaskSnapshot | None,
     ) -> ThreadSnapshot:
         """Add its code to a thread's snapshot. `task` is the one that gave it its job."""
+
+        def is_in_futex() -> bool:
+            """It may have woken and moved on before its stack was read, so ask again after."""
+            was_in_futex = snapshot.scheduling.state == "futex"
+            return was_in_futex and info is not None and self._kernel.is_in_futex(info.native_id)
+
         stack = loop.stack if loop else internals.stack(thread)
         if _is_asleep(snapshot.scheduling) and internals.is_between_jobs(stack):
             return ThreadSnapshot(snapshot.scheduling)  # Its job has ended since it was listed.
@@ -251,16 +242,13 @@ class Camera:
         if task and pool:
             location = _with_caller(location, task.location)
             slots = slots or self._tasks.anyio_slots(task)
-        waiting = Waiting()
-        if _is_asleep(snapshot.scheduling) and snapshot.work.requests:
-            in_futex = snapshot.scheduling.state == "futex"
-            waiting = self._resources.read(thread, stack, in_futex=in_futex)
+        waiting, holds = Waiting(), self._resources.held_in(stack)
+        # A thread of no request's that is at a lock's line may be a waiter too, and no holder.
+        if _is_asleep(snapshot.scheduling) and (snapshot.work.requests or holds):
+            waiting = self._resources.read_thread(thread, stack, is_in_futex)
+        self._resources.note_holds(thread, holds, waiting)
         return snapshot._replace(
-            location=location,
-            pool=pool,
-            pool_slots=slots,
-            waiting=waiting,
-            holds=self._resources.held_in(stack),
+            location=location, pool=pool, pool_slots=slots, waiting=waiting, holds=holds
         )
 
     def _with_references(
@@ -282,23 +270,35 @@ class Camera:
             if native_id in known
         }
 
-    def _count_holders(
-        self,
-        tasks: list[TaskSnapshot],
-        threads: dict[int, ThreadSnapshot],
-        oldest: list[Request] | None,
-    ) -> None:
-        """Count the holders of full resources. `oldest` are the only requests sure to be seen."""
-        parts: list[TaskSnapshot | ThreadSnapshot] = [*tasks, *threads.values()]
-        full = {
-            part.waiting.site
-            for part in parts
-            if part.waiting.site
-            and (oldest is None or any(r in oldest for r in part.work.requests))
-        }
-        for site in full:
-            holders = sum(site in part.holds and part.waiting.site != site for part in parts)
-            self._resources.count_holders(site, holders)
+
+def _request_snapshots(
+    chosen: set[Request], jobs: Jobs, tasks: list[TaskSnapshot], threads: dict[int, ThreadSnapshot]
+) -> dict[Request, RequestSnapshot]:
+    tasks_of: defaultdict[Request, list[TaskSnapshot]] = defaultdict(list)
+    for task in tasks:
+        for request in task.work.requests:
+            tasks_of[request].append(task)
+    working = {ident for ident, thread in threads.items() if thread.work.requests or thread.pool}
+    return {
+        request: RequestSnapshot(
+            age=max(request.pipeline.clock() - request.started_at, 0.0),
+            tasks=tasks_of[request],
+            threads=list(working.intersection(jobs.threads_of.get(request, ()))),
+            queued_in=jobs.queued_of.get(request, ()),
+            in_declared_wait=bool(request.waits and request.waits.open),
+        )
+        for request in chosen
+    }
+
+
+def _full_resources(parts: list[TaskSnapshot | ThreadSnapshot], selection: _Selection) -> set[Site]:
+    """Return the resources for which somebody waits, if all their holders are in the snapshot."""
+    oldest = set(selection.oldest)
+    return {
+        part.waiting.site
+        for part in parts
+        if part.waiting.site and (selection.groups == 1 or oldest.intersection(part.work.requests))
+    }
 
 
 def _with_caller(location: Location, caller: Location) -> Location:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from .._core.records import Activity, Frame
 from .internals import LOOP_DISPATCHERS, Stack
-from .libraries import OVERHEAD, PLUMBING, WORK
+from .libraries import OVERHEAD, PLUMBING, RECEIVES_BODY, WORK
 
 MAX_STACK_FRAMES = 16
 _MAX_CACHED_CODE, _MAX_CACHED_STACKS = 10_000, 1000
@@ -117,7 +117,7 @@ class Locator:
         kind: Literal["app", "library", "standard", "ours"] = "app"
         if path.startswith(_OUR_FOLDER):
             kind = "ours"
-        elif "site-packages" in path or "dist-packages" in path:
+        elif "site-packages" in path or "dist-packages" in path or _is_cython(path):
             kind = "library"
         elif path.startswith((self._standard_folder, "<")):  # Generated code has a name in <>.
             kind = "standard"
@@ -138,23 +138,31 @@ class Locator:
         return entry
 
 
-def is_plumbing(function: Function) -> bool:
+def _is_plumbing(function: Function) -> bool:
     return function.kind in ("standard", "ours") or function.key[0] in PLUMBING
 
 
 def _activity(functions: list[Function], *, in_app: bool) -> Activity | None:
     """Name what these functions do. They are innermost first, and none of them is the app's."""
-    is_only_plumbing = all(map(is_plumbing, functions))
-    for table in (WORK, OVERHEAD) if is_only_plumbing else (WORK,):
+    is_only_plumbing = all(map(_is_plumbing, functions))
+    tables = [] if any(each.key == RECEIVES_BODY for each in functions) else [WORK]
+    for table in [*tables, OVERHEAD] if is_only_plumbing else tables:
         for package, name in (function.key for function in functions):
             if found := table.get((package, name)) or table.get((package, name.partition(".")[0])):
                 return found
     return "framework" if is_only_plumbing and not in_app else None
 
 
+def _is_cython(path: str) -> bool:
+    """Cython's coroutines, such as asyncpg's, have frames. Their paths are from the build."""
+    return path.endswith(".pyx")
+
+
 def _relative(path: str) -> str:
     """Return a file's path from the folder that it was imported from."""
+    if path.startswith("<") or (_is_cython(path) and not os.path.isabs(path)):
+        return path
     roots = [os.path.abspath(root) + os.sep for root in sys.path if isinstance(root, str)]
-    path = path if path.startswith("<") else os.path.abspath(path)
+    path = os.path.abspath(path)
     root = max((root for root in roots if path.startswith(root)), key=len, default=None)
     return path[len(root) :] if root else os.path.basename(path)

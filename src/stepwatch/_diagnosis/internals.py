@@ -21,7 +21,15 @@ from contextvars import Context
 from functools import cache, partial
 from itertools import chain, compress, islice, repeat, takewhile
 from operator import attrgetter, call, eq, gt, is_, itemgetter, methodcaller, not_
-from types import BuiltinFunctionType, CodeType, CoroutineType, FrameType, FunctionType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import anyio
@@ -68,6 +76,7 @@ _tasks_module: Any = asyncio.tasks
 _current_frames = sys._current_frames
 _FUTURE_TYPES = asyncio.Future, getattr(asyncio.futures, "_PyFuture", asyncio.Future)
 _CODE_AND_LINE = attrgetter("f_code", "f_lineno")
+_DEAD_REFERENCE = type(None)  # Calling it gives None, as a dead weak reference does.
 _FUNCTION_START = bytes([opcode.opmap["RESUME"], 0])
 
 can_read_frames = getattr(sys, "_is_gil_enabled", lambda: True)
@@ -124,39 +133,45 @@ class ThreadInfo(NamedTuple):
 def threads() -> dict[int, ThreadInfo]:
     """Return the threads that `threading` knows of, by ident."""
     read = AtomicRead()
-    active: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
-    held = read.hold(_values([active]))
-    idents, native_ids = read.copy(active), read.copy(column(held, "_native_id"))
-    names = read.copy(column(held, "_name"))
+    held = read.hold(_values([_active_threads()]))
+    idents, ids = read.copy(_active_threads()), read.copy(map(id, held))
+    native_ids, names = read.copy(column(held, "_native_id")), read.copy(column(held, "_name"))
 
     anyio_workers = read.hold(of_type(held, _anyio_worker_class()))
-    anyio_idents = read.copy(column(anyio_workers, "_ident"))
+    anyio_ids = read.copy(map(id, anyio_workers))
     anyio_jobs = read.copy(column(column(anyio_workers, "queue"), "unfinished_tasks"))
 
     queues = [_executor_queues()]
     executor_threads = read.hold(map(call, flatten(queues)))
-    executor_idents = read.copy(column(executor_threads, "_ident"))
-    # A thread's first argument is a weak reference to its executor, until the thread ends.
-    arguments = map(getattr, executor_threads, repeat("_args"), repeat((type(None),)))
-    executor_sizes = read.copy(column(map(call, map(itemgetter(0), arguments)), "_max_workers"))
+    executor_ids = read.copy(map(id, executor_threads))
     executor_pools = read.copy(map(id, _values(queues)))
+    # A thread's first argument is a weak reference to its executor, until the thread ends.
+    arguments = map(getattr, executor_threads, repeat("_args"), repeat((_DEAD_REFERENCE,)))
+    executor_sizes = read.copy(column(map(call, map(itemgetter(0), arguments)), "_max_workers"))
     tops = read.hold(result_of(_current_frames))
     top_idents, top_codes = read.copy(flatten(tops)), read.copy(column(_values(tops), "f_code"))
+    executor_idents = read.copy(column(executor_threads, "_ident"))
     read.run()
 
-    pools: dict[int, tuple[Any, ...]] = {}
-    for ident, jobs in zip(anyio_idents, anyio_jobs, strict=True):
-        pools[ident] = ANYIO_POOL, bool(jobs)
+    # By the id of the `Thread`, because one that has ended keeps its ident, which is then reused.
+    pools: dict[int, tuple[Any, ...]] = {
+        each: (ANYIO_POOL, bool(jobs)) for each, jobs in zip(anyio_ids, anyio_jobs, strict=True)
+    }
     idle_code, codes = executors._worker.__code__, dict(zip(top_idents, top_codes, strict=True))
-    for ident, pool, size in zip(executor_idents, executor_pools, executor_sizes, strict=True):
-        pools[ident] = pool, codes.get(ident, idle_code) is not idle_code, size
+    in_executors = zip(executor_ids, executor_idents, executor_pools, executor_sizes, strict=True)
+    for each, ident, pool, size in in_executors:
+        pools[each] = pool, codes.get(ident, idle_code) is not idle_code, size
     return {
         ident: ThreadInfo(
-            native_id, str(name).startswith("stepwatch-"), *pools.get(ident, (None, False))
+            native_id, str(name).startswith("stepwatch-"), *pools.get(each, (None, False))
         )
-        for ident, native_id, name in zip(idents, native_ids, names, strict=True)
+        for ident, each, native_id, name in zip(idents, ids, native_ids, names, strict=True)
         if native_id
     }
+
+
+def _active_threads() -> dict[int, threading.Thread]:
+    return threading._active  # type: ignore[attr-defined,no-any-return]
 
 
 def _values(dicts: Iterable[dict[Any, Any]]) -> Iterator[Any]:
@@ -273,16 +288,20 @@ def running_task(loop: asyncio.AbstractEventLoop) -> TaskReference | None:
     return found[0] if found else None
 
 
-def innermost_of_tasks(tasks: list[TaskReference]) -> list[Innermost]:
-    """Return what is current in each task. That is None for a task that has ended."""
+def innermost_of_tasks(tasks: list[TaskReference]) -> tuple[list[TaskReference], list[Innermost]]:
+    """Return those of the tasks that have not ended, and what is current in each."""
     read = AtomicRead()
     held = read.hold(map(call, tasks))
-    states = read.copy(column(held, "_state"))
+    are_pending = read.copy(map(eq, column(held, "_state"), repeat("PENDING")))
     # Python 3.11 shows a task's context only to the garbage collector.
-    contexts = map(filter, repeat(Context.__instancecheck__), map(gc.get_referents, held))
+    contexts = map(
+        filter,
+        repeat(Context.__instancecheck__),
+        map(gc.get_referents, compress(held, are_pending)),
+    )
     found = read.copy(_innermost_in(map(next, contexts, repeat(Context()))))
     read.run()
-    return [each if state == "PENDING" else None for each, state in zip(found, states, strict=True)]
+    return list(compress(tasks, are_pending)), found
 
 
 class Wait(NamedTuple):
@@ -369,9 +388,8 @@ def _hold_coroutines(read: AtomicRead, task: Iterable[Any]) -> Held:
 
 
 def _frames_of(coroutines: Held) -> Iterator[Any]:
-    return not_none(
-        map(getattr, coroutines, map(_FRAME_NAMES.__getitem__, _type_names(coroutines)))
-    )
+    names = map(_FRAME_NAMES.__getitem__, _type_names(coroutines))
+    return not_none(map(getattr, coroutines, names, repeat(None)))
 
 
 def _hold_greenlet_frames(read: AtomicRead, coroutines: Held) -> Held:
@@ -395,8 +413,7 @@ def _type_names(objects: Held) -> Iterator[str]:
 def are_still_waiting(tasks: list[TaskReference], waits: list[Wait]) -> list[bool]:
     """Tell, for each task, whether it is in this wait still, and the future is not yet done."""
     read = AtomicRead()
-    no_future = type(None)  # Calling it gives None, as a dead reference does.
-    futures = read.hold(map(call, [wait.future or no_future for wait in waits]))
+    futures = read.hold(map(call, [wait.future or _DEAD_REFERENCE for wait in waits]))
     are_same = read.copy(map(is_, column(map(call, tasks), "_fut_waiter"), futures))
     states = read.copy(column(futures, "_state"))
     read.run()
@@ -437,30 +454,46 @@ def _variables_in(read: AtomicRead, frames: Held, code: CodeType) -> Iterator[He
         read.copy(map(dict.clear, column(where(frames, "f_trace", None), "f_locals")))
 
 
-_CONTAINERS = list, tuple, dict, set, deque
-_CONTAINER_IDS = frozenset(map(id, _CONTAINERS))
-_NOT_FOLLOWED = *_CONTAINERS, type, ModuleType, FunctionType, CodeType, FrameType, *_FUTURE_TYPES
+def ids_at_hand(task: TaskReference) -> set[int]:
+    """Return the ids of a suspended task's variables, and of the objects of its `with` blocks."""
+    read = AtomicRead()
+    values = read.hold(referents(_hold_coroutines(read, result_of(task))))
+    # Before Python 3.14, a block keeps its object only through the bound `__aexit__` method.
+    found = read.copy(map(id, chain(values, column(of_type(values, MethodType), "__self__"))))
+    read.run()
+    return set(found)
+
+
+_CONTAINERS = list, tuple, dict, set
+_NOT_FOLLOWED = type, ModuleType, FunctionType, CodeType, FrameType, *_FUTURE_TYPES
 _MAX_REFERENTS, _REFERENT_DEPTH = 1024, 3
 
 
 def ids_within_reach(subject: Subject) -> frozenset[int]:
-    """Return the ids of what a task's variables, or a thread's arguments, lead to in few steps."""
+    """Return the ids of what a task's variables, or a thread's arguments, lead to in few steps.
+
+    What is still in a queue is left out, since nobody has taken it. For a thread, so is what is in
+    a list or a set, and the answer then stays true while the thread lives.
+    """
     read = AtomicRead()
     if isinstance(subject, int):
-        thread = read.hold(not_none(map(threading._active.get, [subject])))  # type: ignore[attr-defined]
+        thread = read.hold(not_none(map(_active_threads().get, [subject])))
         targets = read.hold(attribute(thread, "_target"))
         closures = attribute(of_type(targets, FunctionType), "__closure__")
         given = chain(attribute(thread, "_args"), attribute(thread, "_kwargs"), closures)
         level = read.hold(chain(thread, targets, referents(given)))
     else:
         level = read.hold(referents(_hold_coroutines(read, result_of(subject))))
+    # Exact types only, since a subclass may have a `__len__` that is written in Python.
+    followed = set(map(id, (tuple, dict) if isinstance(subject, int) else _CONTAINERS))
     found = [read.copy(map(id, level))]
     for _ in range(_REFERENT_DEPTH):
-        containers = read.hold(
-            compress(level, map(_CONTAINER_IDS.__contains__, map(id, map(type, level))))
-        )
+        is_followed = map(followed.__contains__, map(id, map(type, level)))
+        containers = read.hold(compress(level, is_followed))
         small = compress(containers, map(gt, repeat(_MAX_REFERENTS), map(len, containers)))
-        others = compress(level, map(not_, are_of_type(level, _NOT_FOLLOWED)))
+        others = compress(
+            level, map(not_, are_of_type(level, (*_CONTAINERS, deque, *_NOT_FOLLOWED)))
+        )
         level = read.hold(islice(referents(chain(small, others)), _MAX_REFERENTS))
         found.append(read.copy(map(id, level)))
     read.run()

@@ -122,6 +122,10 @@ class Kernel:
             states |= {i: threads[i].state() for i in states if states[i] == "runnable"}
         return unknown | {ident: threads[ident].scheduling(states[ident]) for ident in threads}
 
+    def is_in_futex(self, native_id: int) -> bool:
+        """Ask again about a thread that the latest `read` described."""
+        return self._threads[native_id].state() == "futex"
+
 
 def state_in(system_call: list[bytes], *, is_glibc: bool) -> KernelState:
     """Interpret a thread's `syscall` file in /proc: a number, and then the arguments in hex."""

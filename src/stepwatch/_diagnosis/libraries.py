@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 from .._core.records import Activity
 
 
-def _first_limit(*limits: int | None) -> int | None:
-    return next(filter(None, limits), None)
+def _smallest_limit(*limits: int | None) -> int | None:
+    return min(filter(None, limits), default=None)
 
 
 class Acquire(NamedTuple):
@@ -21,14 +21,15 @@ class Acquire(NamedTuple):
             calls directly to wait for a slot.
         size_from: The function on the stack that has the resource in a variable, if it is another.
         size_paths: A variable of that function and its attributes, for each argument of `size`.
-            They must be plain attributes, and no properties. With none, the holders are counted.
+            They must be plain attributes, and no properties. If a semaphore has none of them, its
+            holders are counted.
     """
 
     kind: Literal["lock", "semaphore", "connection_pool"]
     waits_in: tuple[str, ...] = ()
     size_from: str | None = None
     size_paths: tuple[str, ...] = ()
-    size: Callable[..., int | None] = _first_limit
+    size: Callable[..., int | None] = _smallest_limit
 
 
 def _sqlalchemy_size(pool_size: int | None, max_overflow: int | None) -> int | None:
@@ -73,6 +74,9 @@ ACQUIRES = {
         "connection_pool", waits_in=("get", "wait_for"), size_paths=("self.max_connections",)
     ),
 }
+
+THREADS_WAIT_IN = "threading", "Condition.wait"
+"""The innermost function of a thread that waits in any of those, and is not passing through."""
 
 HAND_OVERS = {
     ("queue", "Queue.get"),
@@ -119,6 +123,9 @@ WORK: dict[tuple[str, str], Activity] = {
     ("transformers", "AutoTokenizer.from_pretrained"): "setup",
 }
 """Functions, or whole classes, whose time has a plain name, whatever library they call."""
+
+RECEIVES_BODY = "starlette", "Request.stream"
+"""The parsers call this to wait for the client, and that time is not parsing."""
 
 OVERHEAD: dict[tuple[str, str], Activity] = {
     ("starlette", "BaseHTTPMiddleware"): "http_middleware",

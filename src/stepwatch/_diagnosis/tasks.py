@@ -1,21 +1,22 @@
 """Finds each request's asyncio tasks, and describes them for a snapshot."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
-from itertools import islice, repeat
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain, compress, islice, repeat
 from typing import Any, NamedTuple
 
 from .._capture.batches import requests_of
 from .._capture.request import Request
 from . import internals
 from .frames import Location, Locator
-from .internals import Innermost, TaskReference, Wait
+from .internals import WAITS_FOR_TASKS, Innermost, TaskReference, Wait
 from .loops import monitors
 from .owners import work_of
 from .resources import KnownResources
 from .snapshot import TaskSnapshot, Waiting, Work
 
 _TASKS_PER_READ = 1000  # The app cannot take the GIL during a read, so each must be short.
+_WINDOW_STEP = 3  # Small, because a task's wait is read anew when it comes into the window.
 
 
 class RunningLoop(NamedTuple):
@@ -28,10 +29,13 @@ class RunningLoop(NamedTuple):
 
 
 class _KnownWait(NamedTuple):
+    """`lacks_a_line` is for a task that may wait for a resource, but has none of the app's code."""
+
     wait: Wait
     location: Location
     coroutines: tuple[str, ...]
     waiting: Waiting
+    lacks_a_line: bool
 
 
 class TaskReader:
@@ -48,37 +52,38 @@ class TaskReader:
         self._loops: dict[int | None, RunningLoop] = {}
         self._waits: dict[TaskReference, _KnownWait] = {}
         self._by_future: dict[int, TaskReference] = {}
+        self._involved: set[TaskReference] = set()  # Background tasks that have held a request up.
+        self._window_start = 0
 
     def take_census(self, loops: list[RunningLoop]) -> set[Request]:
         """Return every request that has a task. This makes no object for each of them."""
         self._loops = {id(each.loop): each for each in loops}
-        self._tasks = tasks = internals.all_tasks([each.loop for each in loops])
-        self._innermosts = innermosts = []
+        tasks = internals.all_tasks([each.loop for each in loops])
+        self._tasks, self._innermosts = [], []
         for at in range(0, len(tasks), _TASKS_PER_READ):
-            innermosts += internals.innermost_of_tasks(tasks[at : at + _TASKS_PER_READ])
-        self._owners = list(map(getattr, innermosts, repeat("owner"), innermosts))
+            pending, innermosts = internals.innermost_of_tasks(tasks[at : at + _TASKS_PER_READ])
+            self._tasks += pending
+            self._innermosts += innermosts
+        self._owners = list(map(getattr, self._innermosts, repeat("owner"), self._innermosts))
         return {request for owner in set(self._owners) for request in requests_of(owner)}
 
     def read(
         self, requests: set[Request], background: int, thread_of_future: Mapping[int | None, int]
     ) -> list[TaskSnapshot]:
-        """Describe the suspended tasks of these requests, and up to `background` tasks of none."""
+        """Describe the suspended tasks of these requests, and some `background` tasks of none."""
         owners = set(self._owners)
         wanted = {owner for owner in owners if not requests.isdisjoint(requests_of(owner))}
         tasks = dict(self._tasks_of(wanted))
         if background:
             ownerless = {owner for owner in owners if not requests_of(owner)}
-            tasks.update(islice(self._tasks_of(ownerless), background))
+            tasks.update(self._background_tasks(ownerless, background))
         for running in filter(None, (each.task for each in self._loops.values())):
             tasks.pop(running, None)
 
-        known = [task for task in tasks if task in self._waits]
-        are_current = internals.are_still_waiting(known, [self._waits[t].wait for t in known])
-        kept = {t: self._waits[t] for t, is_kept in zip(known, are_current, strict=True) if is_kept}
-        self._waits = {task: kept.get(task) or self._read_wait(task) for task in tasks}
-        self._by_future = {id(each.wait.future): task for task, each in self._waits.items()}
+        self._update_waits(tasks)
+        adopted = self._adopted_waits(tasks)
         found = [
-            self._snapshot(self._waits[task], work, loop, thread_of_future)
+            self._snapshot(task, work, loop, adopted.get(task), thread_of_future)
             for task, work in tasks.items()
             if (loop := self._loops.get(self._waits[task].wait.loop_id))
         ]
@@ -90,8 +95,10 @@ class TaskReader:
         """Add those of the awaited objects that a background task of the app's has at hand."""
         if task.work.requests or not (awaited and task.wait and task.location.in_app):
             return task
-        within_reach = internals.ids_within_reach(self._by_future[id(task.wait)])
-        return task._replace(refers_to=within_reach & awaited)
+        reference = self._by_future[id(task.wait)]
+        if refers_to := internals.ids_within_reach(reference) & awaited:
+            self._involved.add(reference)
+        return task._replace(refers_to=refers_to)
 
     def anyio_slots(self, task: TaskSnapshot) -> int | None:
         """Return the size of the limiter under which a task has one of anyio's threads."""
@@ -106,23 +113,64 @@ class TaskReader:
             (t, work_of(each, self._locator)) for t, each, owner in everything if owner in owners
         )
 
+    def _background_tasks(self, owners: set[Any], count: int) -> dict[TaskReference, Work]:
+        """Return a window that moves slowly over these owners' tasks, and those that mattered."""
+        everything = zip(self._tasks, self._innermosts, strict=True)
+        innermosts = dict(compress(everything, map(owners.__contains__, self._owners)))
+        self._involved = set(islice(self._involved & innermosts.keys(), count))
+        self._window_start = start = (self._window_start + _WINDOW_STEP) % (len(innermosts) or 1)
+        window = islice(chain(innermosts, innermosts), start, start + count)
+        return {t: work_of(innermosts[t], self._locator) for t in (*window, *self._involved)}
+
+    def _update_waits(self, tasks: Collection[TaskReference]) -> None:
+        """Read the waits of these tasks, except those that have lasted since the last snapshot."""
+        known = [task for task in tasks if task in self._waits]
+        are_current = internals.are_still_waiting(known, [self._waits[t].wait for t in known])
+        kept = {task: self._waits[task] for task in compress(known, are_current)}
+        self._waits = {task: kept.get(task) or self._read_wait(task) for task in tasks}
+        self._by_future = {id(each.wait.future): task for task, each in self._waits.items()}
+
     def _read_wait(self, task: TaskReference) -> _KnownWait:
         wait = internals.wait_of(task)
-        waiting = self._resources.read(task, wait.stack) if wait.future else Waiting()
+        waiting = self._resources.read_task(task, wait.stack) if wait.future else Waiting()
         if waiting.is_for_apps_future:
             waiting = Waiting() if wait.is_for_tasks else waiting._replace(object_id=wait.future_id)
         names = tuple(code.co_name for code, _ in wait.stack)
-        return _KnownWait(wait, self._locator.locate(wait.stack), names, waiting)
+        location = self._locator.locate(wait.stack)
+        lacks_a_line = not location.in_app and self._resources.may_acquire(wait.stack)
+        return _KnownWait(wait, location, names, waiting, lacks_a_line and bool(wait.future))
+
+    def _adopted_waits(self, tasks: Mapping[TaskReference, Work]) -> dict[TaskReference, Waiting]:
+        """Give the wait of a task with none of the app's code to the task that awaits it.
+
+        `gather(client.get(a), client.get(b))` makes such tasks. So does `wait_for` on Python 3.11.
+        """
+        children = {tasks[t].requests: t for t, known in self._waits.items() if known.lacks_a_line}
+        adopted = {}
+        for task, known in self._waits.items() if children else ():
+            requests = tasks[task].requests
+            child = children.get(requests) if requests and known.location.in_app else None
+            if child and (known.wait.is_for_tasks or known.coroutines[0] in WAITS_FOR_TASKS):
+                stack = self._waits[child].wait.stack + known.wait.stack
+                if site := self._resources.read_task(child, stack).site:
+                    adopted[task] = Waiting(site)
+        return adopted
 
     def _snapshot(
         self,
-        known: _KnownWait,
+        task: TaskReference,
         work: Work,
         loop: RunningLoop,
+        adopted: Waiting | None,
         thread_of_future: Mapping[int | None, int],
     ) -> TaskSnapshot:
+        known = self._waits[task]
         wait, due_at = known.wait, known.wait.timer_due_at
         thread = wait.anyio_thread or thread_of_future.get(wait.future_id)
+        waiting = Waiting() if thread else adopted or known.waiting
+        self._resources.note_holds(task, holds := self._resources.held_in(wait.stack), waiting)
+        if holds and not work.requests:
+            self._involved.add(task)
         return TaskSnapshot(
             loop=loop.thread,
             work=work,
@@ -132,6 +180,6 @@ class TaskReader:
             awaits_tasks=wait.is_for_tasks,
             timer_overdue=None if due_at is None else loop.time - due_at,
             thread=thread,
-            waiting=Waiting() if thread else known.waiting,
-            holds=self._resources.held_in(wait.stack),
+            waiting=waiting,
+            holds=holds,
         )

@@ -1,4 +1,5 @@
 import pytest
+from diagnosis.stage import Stage
 
 from stepwatch import get_recorder, instrument
 
@@ -27,3 +28,10 @@ def diagnosed(seen):
     yield make
     for app in apps:
         get_recorder(app).close()
+
+
+@pytest.fixture
+async def stage():
+    stage = Stage()
+    yield stage
+    await stage.close()

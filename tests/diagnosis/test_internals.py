@@ -111,14 +111,14 @@ async def test_a_task_is_listed_with_its_owner_and_its_wait(make_task):
     loop, event = asyncio.get_running_loop(), asyncio.Event()
     async with started(event.wait(), "owner", make_task) as task:
         assert task in internals.all_tasks([loop])
-        assert internals.innermost_of_tasks([task]) == ["owner"]
+        assert internals.innermost_of_tasks([task]) == ([task], ["owner"])
         wait = internals.wait_of(task)
         assert (wait.loop_id, names(wait.stack)[-1], wait.timer_due_at) == (id(loop), "wait", None)
         assert internals.are_still_waiting([task], [wait]) == [True]
         event.set()
         assert internals.are_still_waiting([task], [wait]) == [False]
         await task()
-        assert internals.innermost_of_tasks([task]) == [None]
+        assert internals.innermost_of_tasks([task]) == ([], [])
 
 
 async def test_a_running_task_is_found_but_its_awaits_are_not_read():
@@ -244,6 +244,86 @@ def test_a_read_that_fails_holds_nothing_and_leaves_the_collector_as_it_was(was_
         assert (held, gc.isenabled()) == ([], was_enabled)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("run", [anyio.to_thread.run_sync, asyncio.to_thread])
+async def test_a_pools_thread_is_between_jobs_once_its_job_has_ended(run):
+    with Job() as job:
+        async with started(run(job)) as task:
+            job.started.wait(30)
+            assert not internals.is_between_jobs(internals.stack(job.thread))
+            job.release.set()
+            await task()
+    eventually(lambda: internals.is_between_jobs(internals.stack(job.thread)))
+
+
+def test_each_executor_has_its_own_pool_and_size():
+    with ThreadPoolExecutor(3) as small, ThreadPoolExecutor(7) as large, Job() as a, Job() as b:
+        for pool, job in [(small, a), (large, b)]:
+            pool.submit(job)
+            job.started.wait(30)
+        first, second = (internals.threads()[job.thread] for job in (a, b))
+    assert (first.pool_slots, second.pool_slots) == (3, 7)
+    assert first.pool != second.pool
+
+
+async def test_variables_give_only_an_id_and_whole_numbers():
+    paths = "self._bound_value", "self._waiters", "self.missing", "missing"
+    code, semaphore = asyncio.Semaphore.acquire.__code__, asyncio.BoundedSemaphore(1)
+    async with semaphore, started(semaphore.acquire()) as task:
+        assert internals.variables(task, code, paths) == [id(semaphore), 1, None, None, None]
+        assert internals.variables(task, names.__code__, paths) == [None] * 5
+
+
+def test_a_threads_variables_are_read_and_no_copy_of_them_is_left():
+    def work(self):
+        tensor = Job()
+        references.append(weakref.ref(tensor))
+        self()
+        del tensor
+        return references[0]()
+
+    references = []
+    with ThreadPoolExecutor(1) as pool, Job() as job:
+        future = pool.submit(work, job)
+        job.started.wait(30)
+        assert internals.variables(job.thread, work.__code__, ()) == [id(job)]
+    assert future.result() is None
+
+
+async def test_a_task_has_its_variables_and_its_blocks_at_hand():
+    async def work(variable):
+        async with locks[0]:
+            await asyncio.Future()
+
+    locks, variable = [asyncio.Lock(), asyncio.Lock()], object()
+    async with started(work(variable)) as task:
+        at_hand = internals.ids_at_hand(task)
+    assert [id(each) in at_hand for each in (variable, *locks)] == [True, True, False]
+
+
+async def test_only_what_is_near_is_within_a_tasks_reach():
+    async def work(batch, nested, large):
+        await asyncio.Future()
+
+    near, deep, among_many = object(), object(), object()
+    async with started(work([("item", near)], [[[[deep]]]], [among_many] * 5000)) as task:
+        within_reach = internals.ids_within_reach(task)
+    assert [id(each) in within_reach for each in (near, deep, among_many)] == [True, False, False]
+
+
+def test_a_thread_reaches_what_it_was_given_but_not_what_is_in_a_list():
+    def work(argument, items, streamer):
+        job()
+
+    argument, item, streamer = object(), object(), Job()
+    with Job() as job:
+        given = {"args": (argument, [item]), "kwargs": {"streamer": streamer}}
+        (thread := threading.Thread(target=work, **given)).start()
+        within_reach = internals.ids_within_reach(thread.ident)
+    thread.join()
+    assert {id(argument), id(streamer.started), id(job), id(thread)} <= within_reach
+    assert id(item) not in within_reach
 
 
 async def test_uvicorns_receive_leads_to_the_socket():

@@ -1,0 +1,46 @@
+"""A process that is stopped from outside is not held up by its own code."""
+
+import json
+
+import pytest
+from diagnosis.stage import ON_LINUX
+
+from support import run_script
+
+pytestmark = [pytest.mark.server, pytest.mark.realtime, ON_LINUX]
+
+PAUSED_APP = """
+import asyncio, json, os, subprocess, time
+from stepwatch import instrument
+from stepwatch.testing import CapturingExporter
+
+STOP = f"read go; kill -STOP {os.getpid()}; sleep 1; kill -CONT {os.getpid()}"
+stopper = subprocess.Popen(["sh", "-c", STOP], stdin=subprocess.PIPE, bufsize=0)
+
+async def app(scope, receive, send):
+    time.sleep(0.001)
+    if scope["path"] == "/stop":
+        stopper.stdin.write(b"go\\n")
+        stopper.wait()
+    await send({"type": "http.response.start", "status": 200, "headers": []})
+    await send({"type": "http.response.body"})
+
+async def main():
+    for path in ["/"] * 100 + ["/stop"] + ["/"] * 100:
+        scope = {"type": "http", "method": "GET", "path": path, "headers": []}
+        await instrumented(scope, None, lambda message: asyncio.sleep(0))
+
+instrumented = instrument(app, exporters=[seen := CapturingExporter()], diagnose=True)
+asyncio.run(main())
+causes = max(seen.requests, key=lambda record: record.duration).causes
+print(json.dumps([[each.cause, each.activity, each.function, each.seconds] for each in causes]))
+"""
+
+
+def test_a_pause_is_the_cause_and_no_warning_blames_code(tmp_path):
+    result = run_script(tmp_path, PAUSED_APP)
+    *largest, seconds = max(json.loads(result.stdout), key=lambda cause: cause[-1])
+    assert largest == ["cpu_wait", "paused", None]
+    assert seconds > 0.9
+    assert "The process was paused" in result.stderr
+    assert "event loop was blocked" not in result.stderr

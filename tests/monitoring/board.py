@@ -33,6 +33,7 @@ def filled(promql, window=300, **chosen):
     values = {name: variable["allValue"] for name, variable in board()[1].items()}
     milliseconds = round(1000 * window)
     values |= {"__rate_interval": f"{milliseconds}ms", "__rate_interval_ms": milliseconds}
+    values["__interval"] = f"{min(milliseconds // 4, 250)}ms"
     return Template(promql).substitute(values | chosen)
 
 

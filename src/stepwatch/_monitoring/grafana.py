@@ -235,7 +235,7 @@ def _utilization_panels() -> list[_Json]:
     busy = partial(_rate, "stepwatch_resource_busy_seconds_total", where=_HOST)
     # As in the rules, slots are averaged over the window, since they come and go with workers.
     resource, on_host = "resource, pool", "hostname, resource, pool"
-    all_slots = f"avg_over_time(sum by ({resource}) ({slots})[$__rate_interval:])"
+    all_slots = f"avg_over_time(sum by ({resource}) ({slots})[$__rate_interval:$__interval])"
     host_slots = f"sum by ({on_host}) (avg_over_time({slots}[$__rate_interval]))"
     fullest = f"max by (hostname) ({busy(on_host)} / {host_slots})"
     return [

@@ -142,7 +142,7 @@ def _without_port(text):
 def with_our_differences(theirs):
     """Return what Stepwatch should give, from TorchServe's `replies`, `series` and `lines`.
 
-    docs/torchserve.md lists each of these differences.
+    docs/reference/torchserve.md lists each of these differences.
     """
     answers, scraped, lines = dict(theirs["replies"]), list(theirs["series"]), dict(theirs["lines"])
     answers["other path"] = [

@@ -171,7 +171,7 @@ def run(case, folder):
         times = asyncio.run(load(port, case, case.seconds))
     command = [sys.executable, "-m", "stepwatch", "report", "--json", log]
     models = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["models"]
-    return next((each for each in models if each["model_name"]), models[0]), times
+    return next(each for each in models if each["model_name"] or each["route"] == case.path), times
 
 
 def check(case):

@@ -7,7 +7,7 @@ import pytest
 from sse_starlette import ServerSentEvent
 from starlette.responses import StreamingResponse
 
-from stepwatch import instrument, report_tokens
+from stepwatch import instrument, report_tokens, step
 from support import call, http_scope
 
 pytestmark = pytest.mark.anyio
@@ -80,3 +80,26 @@ async def test_a_client_may_hang_up_at_the_last_event(sent, outcome, spec_versio
     with suppress(Exception):  # Starlette raises ClientDisconnect.
         await app(http_scope(asgi={"spec_version": spec_version}), receive, send)
     assert [(record.outcome, record.status) for record in seen.requests] == [(outcome, 200)]
+
+
+@pytest.mark.parametrize(("fails", "outcome"), [(False, "ok"), (True, "error")])
+async def test_a_reply_ends_with_its_last_announced_byte_but_keeps_what_follows(
+    seen, clock, fails, outcome
+):
+    async def app(scope, receive, send):
+        headers = [(b"content-length", b"2")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        with step("synthesize"):
+            clock.advance(1)
+            await send({"type": "http.response.body", "body": b"ok", "more_body": True})
+        report_tokens(3)
+        if fails:
+            raise RuntimeError
+        clock.advance(5)  # A middleware's closing message waits for its turn on the loop.
+        await send({"type": "http.response.body"})
+
+    with suppress(RuntimeError):
+        await call(instrument(app, exporters=[seen], clock=clock))
+    [record] = seen.requests
+    assert (record.duration, record.outcome) == (1, outcome)
+    assert (record.step_totals, record.tokens) == ({"synthesize": 1}, 3)

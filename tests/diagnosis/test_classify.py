@@ -303,3 +303,10 @@ def test_a_stalls_advice_follows_from_what_the_code_is(location, gil_was_held, a
     tracker.listeners.append(stalls.append)
     tracker.add(taken, classify(taken).loops)
     assert advice in stalls[0].describe()
+
+
+@pytest.mark.parametrize("has_replied", [True, False])
+def test_work_on_the_loop_after_a_reply_is_still_a_need(has_replied):
+    audit = thread("asleep", "audit", THEIRS._replace(has_replied=has_replied))
+    found = classify(snapshot({LOOP: audit}, HELD)).uses_after_replies
+    assert [use.kind for use, slots in found if slots] == ["event_loop"] * has_replied

@@ -43,7 +43,7 @@ class HttpExchange:
     __slots__ = (
         *("request", "_options", "_path", "_scope", "_receive", "_send", "_id_header"),
         *("_reply_start", "_disconnected", "_unsent_bytes", "_body", "request_start"),
-        *("_is_delivered", "_content_type", "_has_new_model"),
+        *("_is_delivered", "_content_type", "_has_new_model", "_sent_at"),
     )
 
     def __init__(
@@ -89,6 +89,7 @@ class HttpExchange:
         self.request = scope[SCOPE_KEY] = request = Request(pipeline, request_id, path.method, self)
         request.has_new_id = self._id_header[1] != given
         request.inference = path.inference
+        self._sent_at: float | None = None
         self._has_new_model = False  # The path names a model that is not trusted yet.
         if path.model in pipeline.labeler.trusted_models:
             request.client_model = path.model
@@ -156,10 +157,7 @@ class HttpExchange:
                     self._add_chunk(self._reply_start, body)
                 elif kind != "http.response.body":  # The server sends a file by itself.
                     self.request.reply_bytes = _announced_length(self._reply_start) or 0
-                # With the announced length sent, the client has its reply. The closing message of
-                # a middleware can come several turns of the loop later.
-                is_whole = not more_body or self._unsent_bytes == 0
-                is_last = is_whole and not self._reply_start.get("trailers")
+                is_last = not more_body and not self._reply_start.get("trailers")
             elif kind == "http.response.trailers":
                 is_last = not message.get("more_trailers")
         except Exception as error:
@@ -177,7 +175,18 @@ class HttpExchange:
             now = clock()
             if now - before_sending > _SLOW_SEND_SECONDS and self._was_written_at_once(message):
                 now = before_sending
-            self._finish(CANCELLED if disconnected else None, now)
+            self._finish(CANCELLED if disconnected else None, self._end_time(now))
+        elif self._unsent_bytes == 0 and self._sent_at is None:
+            self._sent_at = clock()
+
+    def _end_time(self, now: float) -> float:
+        """Return when the reply ended, which is when its announced length had been sent.
+
+        A middleware's closing message can come several turns of the event loop after that.
+        """
+        if self._sent_at is None or (self._reply_start or {}).get("trailers"):
+            return now
+        return max([self._sent_at, *(run.ended_at for run in self.request.pending_steps)])
 
     def _was_written_at_once(self, message: Message) -> bool:
         """Tell whether the client already had the reply while the last `send` was still running.

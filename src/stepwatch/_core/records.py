@@ -205,6 +205,8 @@ class ServerRecord:
     """The share of the kernel's periods in which the quota ran out."""
     lacks_nodelay: bool
     """Whether it has had a connection without TCP_NODELAY, where replies can wait 40 ms."""
+    uses_gpu: bool
+    """Whether torch has initialized CUDA."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -40,6 +40,8 @@ class Classification(NamedTuple):
     loops: dict[int, LoopHold]
     charges: dict[Any, Charge]
     process_uses: dict[Use, float]
+    uses_after_replies: Uses
+    """What requests that have their replies still use of a loop, as in a background task."""
 
 
 class _State(IntEnum):
@@ -86,7 +88,9 @@ def classify(snapshot: Snapshot) -> Classification:
         charges[key] = _with_own_overhead(charge, snapshot, part)._replace(
             uses=[*charge.uses, *own_uses]
         )
-    return Classification(loops, charges, needs.process_uses(snapshot, threads))
+    works = ((thread, snapshot.threads[thread].work) for thread in snapshot.loops)
+    after = [use for t, work in works if work.requests and work.has_replied for use in uses[t]]
+    return Classification(loops, charges, needs.process_uses(snapshot, threads), after)
 
 
 def _waiter(snapshot: Snapshot, part: _Part) -> TaskSnapshot | ThreadSnapshot | None:

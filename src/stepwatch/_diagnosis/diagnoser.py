@@ -152,6 +152,9 @@ class Diagnoser:
             record.sample_weight = sampled / seconds if stands_for_others else 1.0
             record.loop_held = min(profile.loop_held / sampled, 1.0) * seconds
             record.needs, record.server = profile.needs(seconds / sampled), self._usage.latest
+            if left := sampler.after_replies:
+                sampler.after_replies = None
+                record.needs += left.needs(1 / record.sample_weight)
         return causes
 
     def _profile_on_the_loop(self, profile: Profile, route: str, seconds: float) -> Profile:

@@ -67,6 +67,12 @@ def native_threads() -> dict[str, int]:
     return counts
 
 
+def uses_gpu() -> bool:
+    with suppress(AttributeError, KeyError):
+        return bool(sys.modules["torch.cuda"].is_initialized())
+    return False
+
+
 @lru_cache(maxsize=1)
 def _openmp_runtimes(imported_modules: int) -> list[ctypes.PyDLL]:
     """The argument only makes the search run again after an import."""

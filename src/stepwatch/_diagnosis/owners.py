@@ -27,7 +27,10 @@ def work_of(innermost: Innermost, locator: Locator) -> Work:
     step, depth = None, _BATCH_DEPTH * isinstance(owner, Batch)
     if isinstance(innermost, StepRun) and _is_open(innermost):  # A task can outlive its step.
         step, depth = innermost.name, depth + 1 + len(innermost.parents)
-    return Work(step, _route_of(requests[0], locator) if requests else "", requests, depth)
+    if not requests:
+        return Work(step, depth=depth)
+    has_replied = requests[0].finished_at is not None
+    return Work(step, _route_of(requests[0], locator), requests, depth, has_replied)
 
 
 def profile_of(request: Request) -> Profile:

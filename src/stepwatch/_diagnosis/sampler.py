@@ -17,7 +17,7 @@ from .loops import IDLE_AFTER_SECONDS, forget_closed_loops
 from .owners import ThreadWork, profile_of
 from .pacing import MIN_INTERVAL_SECONDS, Pacer, restore_switch_interval
 from .pauses import pauses
-from .profile import Blame, Shares
+from .profile import Blame, Profile, Shares
 from .snapshot import SampleInterval, Work
 from .stalls import StallTracker
 from .thread_causes import threads_contend
@@ -60,6 +60,7 @@ class Sampler:
         new_requests: Add one as a request starts. Call `wake` too, unless `is_awake`.
         interval: The mean seconds between two samples of one request.
         sampled_until: When the latest snapshot was taken, by `perf_counter`.
+        after_replies: What requests have needed after their replies. The next record takes it.
     """
 
     def __init__(self) -> None:
@@ -75,6 +76,7 @@ class Sampler:
         self.is_awake = False
         self.interval = MIN_INTERVAL_SECONDS
         self.sampled_until = 0.0
+        self.after_replies: Profile | None = None
         self.loop_history = LoopHistory()
         self.stalls = StallTracker()
         self._wake = threading.Event()
@@ -126,7 +128,10 @@ class Sampler:
     def _sample(self, camera: Camera, pacer: Pacer, interval: SampleInterval) -> bool:
         """Take a snapshot and record what it shows. Tell whether any request is in flight."""
         snapshot = camera.take(interval)
-        found = holds, charges, _ = classify(snapshot)
+        found = holds, charges, *_ = classify(snapshot)
+        if found.uses_after_replies:
+            profile = self.after_replies = self.after_replies or Profile()
+            profile.add_uses(found.uses_after_replies, interval.seconds)
         recorders = {pipeline.metrics for pipeline in list(self.pipelines)}
         count_busy_slots(recorders, found, interval.seconds)
         for request, charge in charges.items():

@@ -37,12 +37,14 @@ class Work(NamedTuple):
         route: Empty if no HTTP client waits for the work, and None if that is not known.
         requests: The requests that it is for, as keys of `Snapshot.requests`.
         depth: Greater for a step that is inside more steps, or in a batch.
+        has_replied: Its requests have been recorded, and it is what they left to do afterwards.
     """
 
     step: str | None = None
     route: str | None = ""
     requests: tuple[Any, ...] = ()
     depth: int = 0
+    has_replied: bool = False
 
 
 class Scheduling(NamedTuple):

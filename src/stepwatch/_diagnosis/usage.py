@@ -53,6 +53,7 @@ class Usage:
                 loop_cpu_rate=max(loop_cpu, 0.0) / seconds if seconds else None,
                 throttled_share=throttled / periods if periods else 0.0,
                 lacks_nodelay=self.lacks_nodelay,
+                uses_gpu=host.uses_gpu(),
             )
 
 

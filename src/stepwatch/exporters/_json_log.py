@@ -1,5 +1,6 @@
 """One JSON object for each inference request. docs/reference/formats.md has its keys."""
 
+import dataclasses
 import io
 import json
 import logging
@@ -73,6 +74,9 @@ class JsonLogExporter(LogExporter):
             waits = (record.proxy_queue or 0.0) + (record.server_queue or 0.0)
             if waits + record.duration <= self._slower_than:
                 return
+        if self._slower_than is not None and record.server:
+            # From the slow requests alone, the report would work out a wrong capacity.
+            record = dataclasses.replace(record, server=None)
         if not isinstance(self._sink, logging.Logger):
             self._queue_line(_line(record) + "\n")
         elif self._sink.isEnabledFor(logging.INFO):

@@ -115,7 +115,19 @@ def test_overloaded_means_that_requests_arrive_faster_than_they_end(model, rate,
         (on_the_loop(0, 0.1), 50, {}, [("use_thread", about(300)), ("add_workers", about(100))]),
         (on_the_loop(0, 20), 50, {}, [("use_thread", about(100)), ("add_workers", about(100))]),
         (on_the_loop(19, 20), 50, {}, [("add_workers", about(100))]),
-        (on_the_loop(19, 20), 50, {"cores": 8.0}, [("add_workers", about(400))]),
+        (on_the_loop(19, 20), 50, {"cores": 8.0}, [("add_workers", about(200))]),
+        (
+            on_the_loop(0, 0.1),
+            50,
+            {"cores": 64.0},
+            [("use_thread", about(1600)), ("add_workers", about(100))],
+        ),
+        (
+            on_the_loop(0, 0.1),
+            50,
+            {"uses_gpu": True},
+            [("use_thread", None), ("add_workers", None)],
+        ),
         (on_the_loop(0, 20, in_app=False), 50, {}, [("add_workers", about(100))]),
         (on_the_loop(0, 20, activity="setup"), 50, {}, [("do_less", None)]),
         (on_the_loop(1, 40), 50, {}, [("do_less", None), ("add_cores", about(100))]),
@@ -151,6 +163,16 @@ def test_a_thread_that_only_lets_short_requests_past_is_offered_as_that(model):
         ({"throttled_share": 0.9, "cpu_rate": 1.9}, "add_cores", "throttled in 90%"),
         ({"cpu_rate": 0.5}, "add_cores", "Other processes take the cores"),
         ({"cpu_rate": 1.9, "native_threads": {"torch": 8}}, "fewer_threads", "8 native threads"),
+        (
+            {"cpu_rate": 1.9, "throttled_share": 0.9, "native_threads": {"torch": 64}},
+            "fewer_threads",
+            "64 native",
+        ),
+        (
+            {"cpu_rate": 1.9, "native_threads": {"torch": 1, "openmp": 2}},
+            "do_less",
+            "cores are full",
+        ),
         ({"cpu_rate": 1.9}, "do_less", "batch requests, or use a smaller or quantised model"),
     ],
 )
@@ -234,3 +256,52 @@ def test_a_scrape_gives_the_capacity_though_not_the_rate(report, save):
     assert found["capacity"]["requests_per_second"] is None
     assert found["capacity"]["max_requests_per_second"] == approx(100)
     assert fixes(found) == [("add_workers", approx(400))]
+
+
+def blocking(ms, start, count=100, rate=5, **keys):
+    keys = {"needs": [need("event_loop", ms)], "server": server()} | keys
+    return [
+        line(cause("blocked", ms, **FORWARD), at=start + n / rate, **keys) for n in range(count)
+    ]
+
+
+def test_a_model_that_loads_in_the_first_request_is_no_need(model):
+    found = model(blocking(20_000, 0, count=1) + blocking(20, 20.1))
+    assert found["capacity"]["max_requests_per_second"] == approx(50)
+
+
+def test_a_log_that_spans_a_restart_gives_the_latest_server_of_each_model(report, save):
+    before = blocking(100, 0, model="old", worker=1) + blocking(100, 0.1, worker=1)
+    models = report.json(save(log(*before, *blocking(20, 60, worker=2))))["models"]
+    rates = {each["model_name"]: each["capacity"]["max_requests_per_second"] for each in models}
+    assert rates == approx({"m": 50, "old": 5})
+
+
+def test_each_host_has_its_own_capacity(report, save):
+    def on(host, rate):
+        labels = {"model_name": "m", "model_version": "1", "hostname": host}
+        return blocking(20, 0, 10 * rate, rate, labels=labels)
+
+    path = save(log(*on("a", 40), *on("b", 4)))
+    groups = report.json(path, "--by", "hostname")["models"]
+    assert [each["capacity"]["max_requests_per_second"] for each in groups] == approx([50, 50])
+    whole = report.model(path)["capacity"]
+    assert (whole["replicas"], whole["max_requests_per_second"]) == (2, approx(100))
+
+
+def test_many_workers_that_are_each_seldom_busy_are_not_taken_for_full(model):
+    waits, works = cause("server_queue", 20, root="event_loop", **FORWARD), cause("blocked", 20)
+    keys = {"needs": [need("event_loop", 20)], "server": server(workers=8, cores=8.0)}
+    lines = [line(works, at=n / 8, worker=n % 8, **keys) for n in range(200)]
+    lines += [line(waits, works, at=n / 8 + 0.02, worker=n % 8, **keys) for n in range(200)]
+    assert model(lines)["capacity"]["max_requests_per_second"] == approx(400)
+
+
+def test_a_target_is_judged_by_each_models_own_times(report, save):
+    keys = {"needs": [need("event_loop", 1)], "server": server(), "model": "stream"}
+    streams = [line(cause("awaiting", 5000), at=n, **keys) for n in range(20)]
+    path = save(log(*blocking(6, 0, model="embed"), *streams))
+    models = report.json(path, "--target", "p95<200ms")["models"]
+    embed, stream = (each["capacity"]["target"]["requests_per_second"] for each in models)
+    assert embed > 100
+    assert stream is None

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
+import numpy as np
+
 from ..model.causes import CauseSite
 from ..model.needs import CPU, EVENT_LOOP, GIL, POOLS, NeedSite, Resource, ServerLoad
 from ..model.target import LatencyTarget
+from ..model.times import Floats
 from ..model.traffic import Traffic
 from .queue_simulation import QueueModel, highest_rate
 
@@ -19,6 +22,7 @@ _POOLS_WAITED_FOR = {"thread_pool": POOLS[:1], "contention": POOLS[1:]}
 _UNEXPLAINED_SHARE = 0.3  # With more waiting for something that has no known slots, none is sure.
 _OVERLOADED_UTILIZATION = 0.8
 _NEAR_TIE = 1.05
+ALONE_SHARE = 0.95  # A model with this share of a server's requests has it to itself.
 
 
 class Bound(NamedTuple):
@@ -84,10 +88,14 @@ def capacity_of(traffic: Traffic, target: LatencyTarget | None = None) -> Capaci
     """Return None without diagnosis, which measures what requests need."""
     if (load := traffic.load) is None or not traffic.requests:
         return None
-    bound, share = _bound(load), min(traffic.requests / load.requests, 1.0)
+    bound, share = _bound(load), traffic.load_share
     code = next(iter(load.demand.by_function(bound.resource)), None) if bound else None
     return Capacity(
-        load, share, bound, code, target and bound and _meet(target, load, bound, share)
+        load,
+        share,
+        bound,
+        code,
+        target and bound and _meet(target, traffic, QueueModel(load, *bound)),
     )
 
 
@@ -133,9 +141,19 @@ def _bound(load: ServerLoad) -> Bound | None:
     return Bound(resource, max(lowest, served))
 
 
-def _meet(target: LatencyTarget, load: ServerLoad, bound: Bound, share: float) -> TargetRate:
-    rate = highest_rate(QueueModel(load, *bound), target)
+def _meet(target: LatencyTarget, traffic: Traffic, model: QueueModel) -> TargetRate:
+    load, share = model.load, traffic.load_share
+    rate = highest_rate(model, target, _own_times(traffic) if share < ALONE_SHARE else None)
     if rate is None or load.peak_rate is None:
         return TargetRate(target, rate and rate * load.replicas * share)
     replicas = ceil(load.peak_rate / rate), ceil(3 * load.peak_rate / rate)
     return TargetRate(target, rate * load.replicas * share, load.peak_rate * share, *replicas)
+
+
+def _own_times(traffic: Traffic) -> Floats | None:
+    """Return a sample of one model's times in the app, scaled to leave out its waits."""
+    if not (traffic.in_app and traffic.causes and (mean := traffic.in_app.mean)):
+        return None
+    scale = traffic.causes.mean.own_seconds / mean
+    quantiles = (traffic.in_app.quantile(each) for each in np.linspace(0.0025, 0.9975, 200))
+    return np.array([(each or mean) * scale for each in quantiles])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
-from math import ceil
+from math import ceil, inf
 
 import numpy as np
 
@@ -101,12 +101,14 @@ def find_fixes(
             *_add_workers(load, resource),
         ]
         gains = [] if fixes else [each for each in gains if (each.gain or _MIN_GAIN) >= _MIN_GAIN]
-        fixes += sorted(gains, key=lambda each: -(each.gain or float("inf")))
+        fixes += sorted(gains, key=lambda each: -(each.gain or inf))
         fixes += _do_less(load, resource, has_other_fix=bool(gains))
     if site and resource == EVENT_LOOP and all(each.kind is not FixKind.THREAD for each in fixes):
         fixes += _thread_for_short_requests(load, has_victims=_has_victims(traffic, site))
     if site and site.cause == "thread_pool" and _has_victims(traffic, site):
         fixes.insert(0, Fix(FixKind.OWN_POOL, code=site))
+    if load.demand.setup.uses_gpu:  # How much more the device can take is not measured.
+        fixes = [replace(each, gain=None) for each in fixes]
     return first + fixes
 
 
@@ -197,7 +199,10 @@ def _raise_limit(load: ServerLoad, resource: Resource) -> Iterator[Fix]:
 def _add_workers(load: ServerLoad, resource: Resource) -> Iterator[Fix]:
     """Advise the fewest workers that give nearly all there is to gain from the cores."""
     demand, setup = load.demand, load.demand.setup
-    counts = range(setup.workers + 1, max(2 * setup.workers, int(setup.cores)) + 1)
+    # Each worker loads the model, so this goes no further than the cores ask for, or than 4 times.
+    is_computing = demand.by_resource().get(CPU, 0.0) > demand.by_resource().get(resource, 0.0) / 2
+    most = max(2 * setup.workers, min(int(setup.cores), 4 * setup.workers) * is_computing)
+    counts = range(setup.workers + 1, most + 1)
     gains = {
         count: _gain(load, replace(demand, setup=setup._replace(workers=count))) or 0.0
         for count in counts
@@ -213,7 +218,9 @@ def _add_workers(load: ServerLoad, resource: Resource) -> Iterator[Fix]:
 def _for_cores(load: ServerLoad) -> Iterator[Fix]:
     """Tell throttling from other processes, and both from too many threads of the server's own."""
     setup = load.demand.setup
-    if load.throttled_share >= _THROTTLED_SHARE:
+    if setup.native_threads > ceil(setup.cores):
+        yield Fix(FixKind.FEWER_THREADS, count=setup.native_threads)
+    elif load.throttled_share >= _THROTTLED_SHARE:
         yield Fix(FixKind.RAISE_QUOTA)
     elif load.cores_used is not None and load.cores_used < _FULL_CORES * setup.cores:
         yield Fix(FixKind.AWAY_FROM_RIVALS)
@@ -223,10 +230,12 @@ def _for_cores(load: ServerLoad) -> Iterator[Fix]:
 
 def _do_less(load: ServerLoad, resource: Resource, *, has_other_fix: bool) -> Iterator[Fix]:
     code, seconds, _ = _main_code(load.demand, resource) or (None, None, None)
+    rates = load.demand.max_rates()
+    are_cores_next = resource == CPU or rates.get(CPU, inf) < _MIN_GAIN * rates.get(resource, 0.0)
     if resource.name == "batcher":
         yield Fix(FixKind.LARGER_BATCHES, None, code, seconds)
-    elif resource.kind == "lock":
-        yield Fix(FixKind.HOLD_LESS, None, code, seconds)
+    elif resource.kind == "lock" or not (has_other_fix or are_cores_next):
+        yield Fix(FixKind.HOLD_LESS, None, code, seconds, resource=resource)
     elif not has_other_fix:
         yield Fix(FixKind.LESS_COMPUTING, None, *(_main_code(load.demand, CPU) or ()))
         yield Fix(FixKind.MORE_CORES, 2.0)

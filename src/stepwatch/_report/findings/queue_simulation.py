@@ -24,12 +24,17 @@ class QueueModel(NamedTuple):
     max_rate: float
 
 
-@lru_cache(maxsize=4)  # The models of one server share a result.
-def highest_rate(model: QueueModel, target: LatencyTarget) -> float | None:
-    """Return the highest rate that meets a target, or None if even the lowest does not."""
+def highest_rate(
+    model: QueueModel, target: LatencyTarget, own_times: Floats | None
+) -> float | None:
+    """Return the highest rate that meets a target, or None if even the lowest does not.
+
+    With `own_times`, the target is for requests that take those, and meet the queue of all.
+    """
 
     def is_met(utilization: float) -> bool:
-        times = _latencies(model, utilization * model.max_rate, _REQUESTS)
+        waits, own = _simulate(model, utilization * model.max_rate, _REQUESTS)
+        times = waits + (own if own_times is None else np.resize(own_times, len(waits)))
         seconds = times.mean() if target.quantile is None else np.quantile(times, target.quantile)
         return bool(seconds <= target.seconds)
 
@@ -44,11 +49,15 @@ def highest_rate(model: QueueModel, target: LatencyTarget) -> float | None:
 def latency_curve(model: QueueModel, quantile: float) -> list[tuple[float, float, float]]:
     """Return rates up to near the capacity, each with the median and the quantile of latency."""
     rates = np.linspace(0.05, 0.95, _CURVE_POINTS) * model.max_rate
-    times = (np.quantile(_latencies(model, r, _REQUESTS // 4), [0.5, quantile]) for r in rates)
+    times = (
+        np.quantile(np.add(*_simulate(model, r, _REQUESTS // 4)), [0.5, quantile]) for r in rates
+    )
     return [(float(rate), float(a), float(b)) for rate, (a, b) in zip(rates, times, strict=True)]
 
 
-def _latencies(model: QueueModel, rate: float, requests: int) -> Floats:
+@lru_cache(maxsize=64)  # The models of one server try many of the same rates.
+def _simulate(model: QueueModel, rate: float, requests: int) -> tuple[Floats, Floats]:
+    """Return each request's wait for others, and its own time."""
     load, resource, max_rate = model
     chance = np.random.default_rng(0)  # Every rate gets the same draws, so latency rises with it.
     arrivals = chance.exponential(1 / rate, requests).cumsum()
@@ -60,9 +69,10 @@ def _latencies(model: QueueModel, rate: float, requests: int) -> Floats:
     slots = max(round(max_rate * need), 1)
     held = slots / max_rate
     serve = _taking_turns if resource in (CPU, GIL) else _in_order
-    ends = serve(arrivals.tolist(), (sizes * held).tolist(), slots)
-    latencies: Floats = np.array(ends) - arrivals + sizes * max(load.own_seconds - held, 0.0)
-    return latencies
+    # Where most of a request is something else, its length says little of this need.
+    needs = held * (sizes if need > load.own_seconds / 3 else np.ones(requests))
+    ends = serve(arrivals.tolist(), needs.tolist(), slots)
+    return np.array(ends) - arrivals - needs, sizes * max(load.own_seconds, held)
 
 
 def _in_order(arrivals: list[float], needs: list[float], slots: int) -> list[float]:

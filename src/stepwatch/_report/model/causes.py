@@ -123,6 +123,11 @@ class CauseBreakdown:
     def seconds(self, cause: str) -> float:
         return self.by_cause.get(cause, 0.0)
 
+    @property
+    def own_seconds(self) -> float:
+        """The time without the waits for other requests."""
+        return sum(map(self.seconds, (*OWN_WORK, UNKNOWN, "gc")))
+
     def shares(self) -> list[CauseShare]:
         """Return each cause's time and code, largest first."""
         return [

@@ -36,12 +36,13 @@ class NeedSite(NamedTuple):
 
 
 class ServerSetup(NamedTuple):
-    """How one replica is set up. `native_threads` is the larger of torch's and OpenMP's counts."""
+    """How one replica is set up. `native_threads` is torch's count, or else OpenMP's."""
 
     workers: int
     cores: float
     native_threads: int = 1
     lacks_nodelay: bool = False
+    uses_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class ServerLoad:
         own_seconds: The mean request's time, less its waits for other requests.
         causes: Those of the mean request.
         rate, peak_rate: Requests a second, over all replicas.
-        busy_share: The share of the time in which any request was in flight.
+        busy_share: The share of the time in which a worker had any request in flight.
         is_backlog_growing: Whether requests lately arrived faster than they ended.
         own_times: A sample of `own_seconds`. None if waits inside the app hide how it varies.
         cores_used: The CPU seconds a second of one replica's workers.
@@ -122,7 +123,6 @@ class ServerLoad:
     """
 
     demand: Demand
-    requests: int
     own_seconds: float
     causes: CauseBreakdown = field(default_factory=lambda: CauseBreakdown({}))
     replicas: int = 1

@@ -174,6 +174,8 @@ class Traffic:
     causes: CauseEvidence | None = None
     load: ServerLoad | None = None
     """That of the whole server, where diagnosis has measured needs."""
+    load_share: float = 1.0
+    """These requests' share of that server's."""
     notes: Sequence[Note] = ()
 
     # Only a source that lists requests has these.

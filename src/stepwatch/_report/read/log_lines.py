@@ -237,8 +237,9 @@ def _add_needs(request: LoggedRequest, needs: list[dict[str, Any]], server: dict
         for each in needs
         if each["kind"] in KINDS
     ]
-    threads = max(server["native_threads"].values(), default=1)
-    request.setup = _setup(server.get("workers"), server["cores"], threads, server["lacks_nodelay"])
+    threads = server["native_threads"].get("torch") or server["native_threads"].get("openmp")
+    flags = (server.get(key) is True for key in ("lacks_nodelay", "uses_gpu"))
+    request.setup = _setup(server.get("workers"), server["cores"], threads or 1, *flags)
     measures = request.measures
     measures[NEEDS_BASIS] = measures[APP_SECONDS] * request.sample_weight
     if rate := _optional_number(server.get("requests_per_second"), _MAX_WEIGHT):
@@ -263,13 +264,11 @@ def _need_site(kind: str, name: object, slots: object, *code: object) -> NeedSit
 
 
 @lru_cache(maxsize=64, typed=True)
-def _setup(workers: object, cores: float, threads: object, lacks_nodelay: object) -> ServerSetup:
+def _setup(workers: object, cores: float, threads: object, *flags: bool) -> ServerSetup:
     """Workers that the server did not count are 0, and are counted from the log."""
     if not 0 < cores < _MAX_SLOTS:
         raise ValueError(cores)
-    return ServerSetup(
-        min(_count(workers), _MAX_SLOTS), cores, _count(threads), lacks_nodelay is True
-    )
+    return ServerSetup(min(_count(workers), _MAX_SLOTS), cores, _count(threads), *flags)
 
 
 def _count(value: object) -> int:

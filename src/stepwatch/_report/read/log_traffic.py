@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 
 from ..model.causes import BEFORE_APP, UNKNOWN, CauseBreakdown, CauseSite
-from ..model.needs import ServerLoad
 from ..model.notes import Caveat, Note
 from ..model.parts import WAITS_BEFORE_APP, is_step
 from ..model.request import (
@@ -51,7 +50,7 @@ from ..model.traffic import (
     largest_routes,
 )
 from .request_log import IN_APP, OTHER, LogSection, RequestLog
-from .server_load import server_load
+from .server_load import ServerLoads
 from .waits import WaitCoverage
 
 _MIN_SAMPLES, _MIN_SAMPLED_REQUESTS = 20, 3  # With fewer, the time in the app has no known cause.
@@ -95,14 +94,13 @@ class LogTraffic:
         notes = [Caveat.FOLDED_GROUPS()] * (group == OTHER)
         notes += [Caveat.SHORTENED_REQUESTS()] * section.has_shortened_requests
         return replace(
-            traffic.with_notes(*notes),
+            self._with_load(traffic, [section]).with_notes(*notes),
             inference=route is None,
             routes=traffic.routes if route is None else [PartTimes(route, traffic.total)],
             group=(self._grouped_by, group) if self._grouped_by and group is not None else None,
             slowest=[request for *_, request in sorted(section.slowest, reverse=True)],
             stacks=section.stacks,
             all_values=self._all_values,
-            load=self._load if traffic.causes else None,
         )
 
     def of_all(self, sections: Sequence[LogSection], model: Model) -> Traffic:
@@ -111,15 +109,21 @@ class LogTraffic:
         traffic = aggregate(
             table, sections[0].key.source, model, np.zeros(len(table.rows), bool), {}
         )
-        return replace(traffic, load=self._load if traffic.causes else None)
+        return self._with_load(traffic, sections)
+
+    def _with_load(self, traffic: Traffic, sections: Sequence[LogSection]) -> Traffic:
+        if not (traffic.causes and self._loads):
+            return traffic
+        load, share = self._loads.of([section.code for section in sections])
+        return replace(traffic, load=load, load_share=share)
 
     @cached_property
-    def _load(self) -> ServerLoad | None:
+    def _loads(self) -> ServerLoads | None:
         table = self._table.where(self._table.rows["detail"] == WITH_CAUSES)
         if not table.count(_MEASURE, NEEDS_BASIS):
             return None
         hosts = {code: (name or "").partition(" on ")[2] for code, name in self._workers.items()}
-        return server_load(table, _breakdown(table, np.ones(len(table.rows))), hosts)
+        return ServerLoads(table, hosts, lambda part: _breakdown(part, np.ones(len(part.rows))))
 
     @cached_property
     def _requests_by_section(self) -> dict[int, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..model.causes import OWN_WORK, UNKNOWN, CauseBreakdown, CauseSite
+from ..model.causes import CauseBreakdown, CauseSite
 from ..model.needs import KINDS, POOLS, Demand, NeedSite, Resource, ServerLoad, ServerSetup
 from ..model.traffic import Traffic
 from .scrape import LOOP_HELD, RESOURCE_BUSY, RESOURCE_SLOTS, Scrape
@@ -41,5 +41,4 @@ def scrape_load(scrape: Scrape, traffic: Sequence[Traffic]) -> ServerLoad | None
         for site, seconds in each.causes.mean.by_site.items() if each.causes else ():
             causes[site] = causes.get(site, 0.0) + seconds * (each.requests or 0) / requests
     mean = CauseBreakdown(causes)
-    own_seconds = sum(map(mean.seconds, (*OWN_WORK, UNKNOWN, "gc")))
-    return ServerLoad(Demand(ServerSetup(workers, cores), by_site), requests, own_seconds, mean)
+    return ServerLoad(Demand(ServerSetup(workers, cores), by_site), mean.own_seconds, mean)

@@ -64,7 +64,13 @@ def scrape_traffic(scrape: Scrape) -> list[Traffic]:
             torchserve = _with_handler_steps(_torchserve(model, its_series), steps)
             found += [_kserve(model, its_series), torchserve]
     load = scrape_load(scrape, found)
-    found = [replace(each, load=load) if each.causes else each for each in found]
+    diagnosed = sum(each.requests or 0 for each in found if each.causes)
+    found = [
+        replace(each, load=load, load_share=(each.requests or 0) / diagnosed)
+        if load and each.causes
+        else each
+        for each in found
+    ]
     routes = [each for each in found if not each.inference and each.requests]
     served = [each for each in found if each.inference and (each.requests or each.parts)]
     return served + worth_showing(routes, served)

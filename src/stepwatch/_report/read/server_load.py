@@ -1,11 +1,13 @@
 """Works out a server's load from the table of all its requests."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..model.causes import BEFORE_APP, OWN_WORK, UNKNOWN, CauseBreakdown
+from ..model.causes import BEFORE_APP, STALL_SECONDS, CauseBreakdown
 from ..model.needs import CPU, EVENT_LOOP, Demand, ServerLoad, ServerSetup
 from ..model.request import (
     APP_SECONDS,
@@ -15,11 +17,11 @@ from ..model.request import (
     THROTTLED_SHARE,
     WORKER_RATE,
 )
-from ..model.table import Quantity, RequestTable
+from ..model.table import Mask, Quantity, RequestTable
 from ..model.times import Floats
 
 _MEASURE = Quantity.MEASURE
-_MIN_REQUESTS = 5
+_MIN_REQUESTS, _MIN_SINCE_RESTART = 5, 20
 _MIN_PAUSE_SECONDS = 1.0  # A shorter time with no request in flight is part of the traffic.
 _RECENT_SECONDS = 60.0
 _MIN_BACKLOG_GROWTH = (
@@ -32,13 +34,82 @@ _OWN_TIMES = 2000
 _IDLE_LOOP_RATE, _IDLE_CPU_RATE = 0.01, 0.03
 
 
-def server_load(
-    table: RequestTable, causes: CauseBreakdown, hosts: Mapping[int, str]
-) -> ServerLoad | None:
-    """Take the diagnosed requests, their mean's causes, and the host of each worker's code."""
+class ServerLoads:
+    """The loads of the servers in a log, which may have several hosts and restarts.
+
+    Args:
+        table: The diagnosed requests.
+        hosts: The host of each worker's code.
+        causes_of: Gives the causes of a table's mean request.
+    """
+
+    def __init__(
+        self,
+        table: RequestTable,
+        hosts: Mapping[int, str],
+        causes_of: Callable[[RequestTable], CauseBreakdown],
+    ) -> None:
+        self._table, self._hosts, self._causes_of = table, hosts, causes_of
+        self._is_steady = ~_is_warm_up(table)
+        self._lifetimes = _lifetimes(table.rows)
+        self._loads: dict[frozenset[int], ServerLoad | None] = {}
+
+    def of(self, sections: Sequence[int]) -> tuple[ServerLoad | None, float]:
+        """Return the load of the server that last served these sections, and their share of it."""
+        rows = self._table.rows
+        is_theirs = np.isin(rows["section"], sections) & self._is_steady
+        workers = self._latest_workers(rows[is_theirs])
+        mask = np.isin(rows["worker"], list(workers)) & self._is_steady
+        if workers not in self._loads:
+            table = self._table.where(mask)
+            has_needs = table.requests() >= _MIN_REQUESTS and table.sum(_MEASURE, NEEDS_BASIS)
+            load = _load(table, self._causes_of(table), self._hosts) if has_needs else None
+            self._loads[workers] = load
+        share = self._table.requests(mask & is_theirs) / (self._table.requests(mask) or 1.0)
+        return self._loads[workers] if share else None, share
+
+    def _latest_workers(self, rows: NDArray[np.void]) -> frozenset[int]:
+        """Return the workers on these rows' hosts, from the restart before the latest of the rows.
+
+        A restart is a moment that no worker's requests span. It may have brought other code.
+        """
+        hosts = {self._hosts.get(int(code), "") for code in np.unique(rows["worker"])}
+        generations: list[set[int]] = []
+        until = -inf
+        for first, last, code in self._lifetimes:
+            if self._hosts.get(code, "") in hosts:
+                if first > until:
+                    generations.append(set())
+                generations[-1].add(code)
+                until = max(until, last)
+        for workers in reversed(generations):
+            if rows["weight"][np.isin(rows["worker"], list(workers))].sum() >= _MIN_SINCE_RESTART:
+                return frozenset(workers)
+        return frozenset().union(*generations)
+
+
+def _lifetimes(rows: NDArray[np.void]) -> list[tuple[float, float, int]]:
+    """Return each worker's first and last arrival and its code, in order."""
+    by_worker = (
+        (code, rows["arrived_at"][rows["worker"] == code]) for code in np.unique(rows["worker"])
+    )
+    return sorted((float(times.min()), float(times.max()), int(code)) for code, times in by_worker)
+
+
+def _is_warm_up(table: RequestTable) -> Mask:
+    """Mark what arrived before a worker's first reply, if that was slow, as when a model loads."""
+    rows, is_warm_up = table.rows, np.zeros(len(table.rows), bool)
+    ends, usual = rows["arrived_at"] + table.total, np.median(table.total)
+    for code in np.unique(rows["worker"]):
+        is_its = rows["worker"] == code
+        first_end = ends[is_its].min()
+        if first_end - rows["arrived_at"][is_its].min() > max(STALL_SECONDS, 5 * usual):
+            is_warm_up |= is_its & (rows["arrived_at"] < first_end)
+    return is_warm_up
+
+
+def _load(table: RequestTable, causes: CauseBreakdown, hosts: Mapping[int, str]) -> ServerLoad:
     basis, requests = table.sum(_MEASURE, NEEDS_BASIS), table.requests()
-    if not basis or requests < _MIN_REQUESTS:
-        return None
     # The requests that have needs stand for the others, in proportion to their time.
     app_seconds = table.sum(_MEASURE, APP_SECONDS) / requests
     by_site = {
@@ -48,22 +119,26 @@ def server_load(
     arrivals = table.rows["arrived_at"]
     order = arrivals.argsort()
     arrivals, totals, weights = arrivals[order], table.total[order], table.weight[order]
-    active_seconds, busy_seconds = _active_and_busy_seconds(arrivals, arrivals + totals)
+    active_seconds, _ = _active_and_busy_seconds(arrivals, arrivals + totals)
+    codes = table.rows["worker"][order]
+    busy_seconds = sum(
+        _active_and_busy_seconds(arrivals[codes == code], (arrivals + totals)[codes == code])[1]
+        for code in np.unique(codes)
+    )
     workers_by_host = _concurrent_workers(table, hosts)
     setup = _setup(table, max(workers_by_host.values()))
-    own_seconds = sum(map(causes.seconds, (*OWN_WORK, UNKNOWN, "gc")))
+    own_seconds = sum(map(causes.seconds, (*STALL_SECONDS, "gc")))
     before_app = sum(table.sum(Quantity.CAUSE, n) for n in _names_before_app(table)) / requests
     waits_in_app = causes.total - before_app - own_seconds
     rate = requests / active_seconds
     return ServerLoad(
         _with_cpu_clocks(Demand(setup, by_site), table),
-        round(requests),
         own_seconds,
         causes,
         replicas=len(workers_by_host),
         rate=rate,
         peak_rate=max(rate, _peak_rate(arrivals, weights, active_seconds)),
-        busy_share=busy_seconds / active_seconds,
+        busy_share=min(busy_seconds / active_seconds / setup.workers / len(workers_by_host), 1.0),
         is_backlog_growing=_is_backlog_growing(arrivals, totals),
         own_times=None
         if waits_in_app > _MAX_WAIT_SHARE_IN_OWN_TIMES * app_seconds

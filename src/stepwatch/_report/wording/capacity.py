@@ -1,18 +1,22 @@
 """The sentences for capacity, a target, and each fix."""
 
-from ..findings.capacity import Capacity, TargetRate
+from ..findings.capacity import ALONE_SHARE, Capacity, TargetRate
 from ..findings.fixes import Fix, FixKind
 from ..formatting import duration, number, percent, pluralize
 from ..model.needs import POOLS, Resource
-from .terms import ACTIVITY_WORDS, POOL_NOUNS, function
+from .terms import ACTIVITY_WORDS, POOL_NOUNS, function, place
 
-_LIGHT_UTILIZATION = 0.5
+_LIGHT_UTILIZATION, _FULL_UTILIZATION = 0.5, 0.7
 _CHEAPER_MODEL = "batch requests, or use a smaller or quantised model"
 
 
 def rate(per_second: float) -> str:
     """Format an estimate, which has two significant digits at best."""
     return number(float(f"{per_second:.2g}"))
+
+
+def requests(per_second: float) -> str:
+    return f"{rate(per_second)} request{'' if rate(per_second) == '1' else 's'} a second"
 
 
 def resource(found: Resource, capacity: Capacity) -> str:
@@ -41,22 +45,24 @@ def capacity(found: Capacity) -> str:
     if found.overloaded:
         sentences.append("The server is overloaded: requests arrive faster than they end.")
     if most is None or found.bound is None:
-        now = f"It serves {rate(served)} requests a second. " if served else ""
+        now = f"It serves {requests(served)}. " if served else ""
         unknown = "Its capacity is unknown, because requests wait for something of unknown size."
         return " ".join([*sentences, now + unknown])
     who = "It" if found.load.replicas == 1 else f"With {found.load.replicas} replicas it"
     limit = resource(found.bound.resource, found)
     if served:
         sentences.append(
-            f"{who} serves {rate(served)} requests a second and can take about {rate(most)}, so it "
+            f"{who} serves {requests(served)} and can take about {rate(most)}, so it "
             f"is {percent(found.utilization)} utilised."
         )
     else:
-        sentences.append(f"{who} can take about {rate(most)} requests a second.")
+        sentences.append(f"{who} can take about {requests(most)}.")
     where = f", mostly in {function(found.code)}" if found.code and found.code.function else ""
     sentences.append(f"The limit is {limit}{where}.")
-    if found.share < 0.95:
+    if found.share < ALONE_SHARE:
         sentences.append("That is for today's mix with the server's other requests.")
+    if found.load.demand.setup.uses_gpu:
+        sentences.append("The GPU's own limit is not measured, and may be lower.")
     if found.bound.resource.name == "batcher":
         sentences.append("It can take more if its batches can grow.")
     elif (found.utilization or 0.0) < _LIGHT_UTILIZATION:
@@ -88,14 +94,16 @@ def target(found: TargetRate, capacity: Capacity) -> str:
 def fix(found: Fix, capacity: Capacity | None) -> str:
     """Return the change, and then what it is expected to give."""
     now = capacity.max_requests_per_second if capacity else None
+    if capacity and capacity.load.demand.setup.uses_gpu and found.kind.action != "do_less":
+        return f"{_change(found, capacity)} The gain depends on how much more the GPU can take."
     if not (found.gain and now):
         return _change(found, capacity)
-    gain = f"about {rate(found.gain * now)} requests a second, against {rate(now)} now"
+    gain = f"about {requests(found.gain * now)}, against {rate(now)} now"
     return f"{_change(found, capacity)} That would serve {gain}."
 
 
 def ranked(rank: int, sentence: str) -> str:
-    return f"{'To take more' if rank == 1 else 'Or else'}: {sentence}"
+    return f"{'To take more' if rank == 1 else 'Another fix'}: {sentence}"
 
 
 def plot_caption(found: Capacity) -> str:
@@ -107,20 +115,25 @@ def plot_caption(found: Capacity) -> str:
 
 def _change(found: Fix, capacity: Capacity | None) -> str:
     name = f"`{found.code.function}`" if found.code and found.code.function else "that code"
-    time = duration(found.seconds or 0.0)
+    # Seconds are of the server's mean request, which is this model's only if it is alone.
+    is_alone = capacity and capacity.share >= ALONE_SHARE
+    time = duration(found.seconds) if found.seconds and is_alone else "time"
+    # The function may be the `async def` itself, which cannot go to a thread, so name the call.
+    where = place(found.code.file, found.code.line) if found.code else ""
+    call = f"the call at {where}, in {name}," if where else name
     match found.kind:
         case FixKind.THREAD:
             return (
-                f"Call {name} with `asyncio.to_thread`: it does not hold the GIL for "
+                f"Move {call} to a thread with `asyncio.to_thread`: it releases the GIL for "
                 f"{percent(1 - (found.gil_share or 0.0))} of its time."
             )
         case FixKind.THREAD_FOR_SHORT_REQUESTS:
             return (
-                f"Calling {name} with `asyncio.to_thread` adds no capacity, but lets short "
+                f"Moving {call} to a thread adds no capacity, but lets short "
                 "requests past long ones."
             )
         case FixKind.THREAD_FOR_BACKGROUND_CODE:
-            return f"Run {name} in a thread or, if it is pure Python, in another process."
+            return f"Move {call} to a thread or, if it is pure Python, to another process."
         case FixKind.WORKERS:
             return _workers(found, name, time)
         case FixKind.RAISE_LIMIT if found.resource:
@@ -145,18 +158,21 @@ def _change(found: Fix, capacity: Capacity | None) -> str:
                 f"throttled in {percent(load.throttled_share)} of the kernel's periods."
             )
         case FixKind.AWAY_FROM_RIVALS if capacity:
-            used, cores = capacity.load.cores_used or 0.0, capacity.load.demand.setup.cores
+            used, allowed = capacity.load.cores_used or 0.0, capacity.load.demand.setup.cores
             return (
-                f"Other processes take the cores: this server gets {used:.1f} of {number(cores)}. "
+                f"Other processes take the cores: this server gets {used:.1f} of {number(allowed)}. "
                 "Move them away, or add cores."
             )
-        case FixKind.HOLD_LESS:
-            return f"A lock lets one request in at a time, so make {name} hold it for less long."
+        case FixKind.HOLD_LESS if found.resource and capacity:
+            held = resource(found.resource, capacity)
+            return f"Make {name} quicker, or hold {held} more briefly."
         case FixKind.LARGER_BATCHES:
             return f"Give the batcher larger batches, or make {name} quicker."
         case FixKind.LESS_OVERHEAD if found.activity:
             return ACTIVITY_WORDS[found.activity].advice
-    return f"The cores are full, so only less work or more cores will help: {_CHEAPER_MODEL}."
+    is_full = capacity and (capacity.utilization or 1.0) >= _FULL_UTILIZATION
+    cores = "The cores are full" if is_full else "The cores will be the limit"
+    return f"{cores}, so only less work or more cores will help: {_CHEAPER_MODEL}."
 
 
 def _workers(found: Fix, name: str, time: str) -> str:
@@ -165,7 +181,7 @@ def _workers(found: Fix, name: str, time: str) -> str:
         own = "batcher" if found.resource.name == "batcher" else POOL_NOUNS[found.resource.kind]
         return f"{advice}, each with its own {own}, if what is behind it can take that."
     if found.gil_share is None:
-        return f"{advice}."
+        return f"{advice}, if there is memory for a copy of the model in each."
     threads = (
         "a thread" if found.resource and found.resource.kind == "event_loop" else "more threads"
     )

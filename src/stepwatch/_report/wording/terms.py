@@ -43,7 +43,7 @@ CAUSE_WORDS = {
     ),
     "contention": CauseWords(
         "waiting for a lock, a semaphore or a pool of connections",
-        "Raise its limit if what it guards can take more, or hold it for less long.",
+        "Raise its limit if what it guards can take more, or hold it more briefly.",
         "holds it",
     ),
     "queue": CauseWords(

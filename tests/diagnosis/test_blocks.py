@@ -27,11 +27,11 @@ def test_each_line_is_inside_the_blocks_that_enclose_it():
 
 
 async def explicit(lock, asyncio):
-    await asyncio.wait_for(lock.acquire(), 1)
+    slot = await asyncio.wait_for(lock.acquire(), 1)
     try:
         print("inside")
     finally:
-        lock.release()
+        lock.release(slot)
     print("outside")
 
 

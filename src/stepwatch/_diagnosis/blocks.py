@@ -71,7 +71,9 @@ def _with_blocks(
 
 def _acquired(names: dict[int, Names]) -> Iterator[tuple[int, Names, set[int]]]:
     """Pair each `x.acquire()` with the last `x.release()`, if one follows it."""
-    released = {on[:-1]: line for line, on in sorted(names.items()) if on[1:][-1:] == ("release",)}
+    released = {
+        on[: on.index("release")]: line for line, on in sorted(names.items()) if "release" in on[1:]
+    }
     for line, on in names.items():
         if "acquire" in on:
             # Other names may come first, as in `asyncio.wait_for(lock.acquire(), 1)`.

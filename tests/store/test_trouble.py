@@ -11,6 +11,7 @@ import httpx
 import psutil
 import pytest
 
+from stepwatch._store import FileLock
 from support import Scrape, eventually, free_port, serve
 
 pytestmark = pytest.mark.server
@@ -236,3 +237,20 @@ def test_a_full_disk_with_recycled_workers_shows_in_every_scrape(tmp_path):
         frozen = pages[-1].total(REQUESTS)
         eventually(lambda: scrape_after_a_new_worker().total(REQUESTS) > frozen)
         assert eventually(server.scrape).total(DROPPED, reason="store_full") >= lost[2]
+
+
+def test_a_reader_that_never_lets_go_of_the_lock_does_not_fail_scrapes(base):
+    """This process stands for a worker that was stopped while it read the files."""
+    with serve(*GUNICORN, "-w", "2") as server:
+        wait_for_workers(base, 2)
+        post_to_each(server, 3)
+        assert server.scrape().total(REQUESTS) == 6
+        lock = FileLock(next(base.glob("*/*~v2.lock")))
+        eventually(lock.acquire)
+        replace_workers(server)  # Nobody can merge their files now.
+        post(server)
+        assert server.scrape().total(REQUESTS) == 7
+        assert len(list(base.glob("*/*.worker"))) > 2
+        lock.release()
+        page = server.scrape()
+        assert (page.total(REQUESTS), page.total(DROPPED)) == (7, 0)

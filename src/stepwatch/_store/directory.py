@@ -115,38 +115,43 @@ class Directory:
     def _removal_path(self, id: str) -> Path:
         return self.path / f"{self._stem}.{id}.removal"
 
-    def read(self, *, pages: bool = False) -> Totals | None:
+    def read(self, *, pages: bool = False, out_of_turn: bool = False) -> Totals | None:
         """Return the totals of every process, live or dead, and merge the dead ones' files.
 
         None means "try again": another process is reading, or removed files may yet come back.
+        With `out_of_turn`, it reads even while another process has the lock, and changes no file.
         """
         if not self._thread_lock.acquire(blocking=False):
             return None
         lock = FileLock(self._lock_path)
         try:
-            return self._read_locked(lock, pages) if lock.acquire() else None
+            if lock.acquire():
+                return self._read(lock, pages)
+            return self._read(None, pages) if out_of_turn and self._merged.refresh() else None
         except FileNotFoundError:
             return None
         finally:
             lock.release()
             self._thread_lock.release()
 
-    def _read_locked(self, lock: FileLock, pages: bool) -> Totals | None:
+    def _read(self, lock: FileLock | None, pages: bool) -> Totals | None:
         limits = ServerLimits(self._merged.read())
         already_merged = self._merged.files_in_state("merged")
         listing = set(os.listdir(self.path))
         missing = self._merged.live_files - listing
         if self._may_come_back(missing) or self._merged.just_restored:
             return None  # Prometheus would take totals that are too low for a restart.
-        for name in listing & already_merged:
+        for name in listing & already_merged if lock else ():
             (self.path / name).unlink()
         # A removed series that was folded stays in `_other`, so it is merged, with its pages.
         with_pages = pages or bool(limits.has_earlier_folds and self.removal_ids())
         live, dead, bad = self._read_workers(listing - already_merged, with_pages)
         # Listed after the workers are read, so that it has every removal that their files record.
         removals = self.removals()
-        if not lock.is_held():
-            return None  # The lock's file was removed, so another reader may have been at work.
+        # Another reader may have been at work if the lock's file was removed. Out of turn, a merge
+        # shows in the merged file, which is replaced before any other file is removed.
+        if not (lock.is_held() if lock else self._merged.is_unchanged()):
+            return None
 
         # A removal is applied once it has left the merged file, and complete once every live
         # worker has carried it out. Until then it is under way.
@@ -178,7 +183,7 @@ class Directory:
 
         decisions, under_way = limits.decisions(live), {each.id for each in removals} - complete
         before = self._merged.live_files, limits.earlier_decisions, applied
-        if len(past) > 1 or complete or (set(live), decisions, under_way) != before:
+        if lock and (len(past) > 1 or complete or (set(live), decisions, under_way) != before):
             numbers = merge(past)
             merged = [*dead, *(self._removal_path(id).name for id in complete)]
             with suppress(OSError):  # On a full disk the files stay, and the next read tries again.

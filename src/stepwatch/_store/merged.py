@@ -30,7 +30,7 @@ _SECONDS_FOR_NEWER_COPY = 1.5
 class MergedFile:
     """Keeps the newest revision that it has seen open, so as to put it back if it is removed.
 
-    Only `refresh` and the attributes may be used without holding the directory's lock.
+    Hold the directory's lock to `write`, and to `read` unless `refresh` has just returned True.
     """
 
     def __init__(self, path: Path) -> None:
@@ -49,6 +49,10 @@ class MergedFile:
     def just_restored(self) -> bool:
         """Whether the file was put back so recently that a newer copy may still replace it."""
         return time.monotonic() < self._restored_at + _SECONDS_FOR_NEWER_COPY
+
+    def is_unchanged(self) -> bool:
+        """Tell whether no other process has written the file since it was last read."""
+        return is_at(self._reader.fd, self.path) if self._reader else not self.path.exists()
 
     def refresh(self) -> bool:
         """Open the file if it has changed. Return False if it is gone, damaged or out of date."""

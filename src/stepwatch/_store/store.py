@@ -24,6 +24,7 @@ from .table import Table, cells_in_memory
 from .totals import total
 
 _READ_TIMEOUT_SECONDS = 10.0
+_SECONDS_TO_WAIT_FOR_TURN = 1.0  # The reader that has the lock may be in a stopped process.
 # Rewriting the file holds the lock for as long as it takes, so it is not done for each removal.
 _REMOVALS_BETWEEN_REWRITES = 16
 _SECONDS_BETWEEN_FRUITLESS_CHECKS = 0.01
@@ -126,17 +127,18 @@ class Store:
         """Return the server's totals. This reads files and may wait, so keep it off the event loop.
 
         The exponential buckets are most of what is stored, so they are read only with `pages`.
-        Raises TimeoutError if another process does not finish its own reading.
+        Raises TimeoutError if the files do not hold still for long enough to be read.
         """
         self.open()
-        deadline = time.monotonic() + _READ_TIMEOUT_SECONDS
+        began = time.monotonic()
         while directory := self._keep_sharing():
-            if (totals := directory.read(pages=pages)) is not None:
+            out_of_turn = time.monotonic() >= began + _SECONDS_TO_WAIT_FOR_TURN
+            if (totals := directory.read(pages=pages, out_of_turn=out_of_turn)) is not None:
                 if drops := dropped("store_full", self._uncounted_drops):
                     totals.update(total([{DROPPED: totals.get(DROPPED, {})}, drops]))
                 return totals
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"another process holds the lock in {directory.path}")
+            if time.monotonic() >= began + _READ_TIMEOUT_SECONDS:
+                raise TimeoutError(f"the files in {directory.path} keep changing")
             time.sleep(0.005)
         with self.lock:
             own = {

@@ -20,6 +20,7 @@ from ._core.pipeline import Pipeline
 from ._core.schema import named_model
 from ._diagnosis.diagnoser import Diagnoser
 from ._diagnosis.signals import SignalsService, signals
+from ._live import Publisher
 from ._options import RecorderKeywords, RecorderOptions, checked_keywords, resolve_recorder_options
 from ._scrape.endpoint import Endpoint
 from ._scrape.listener import Listener
@@ -48,6 +49,7 @@ class Recorder(PickledAsItsOptions):
         pipeline.set_sources(resolved.clock, resolved.new_id)
         self._scraped = scrape_sources(resolved.exporters)
         self._app_metrics: dict[str, Any] = {}
+        self._publisher = Publisher(pipeline, diagnose=resolved.diagnose)
         self._endpoint = self._add_endpoint(resolved.endpoint)
         for attachment in pipeline.attachments:
             attachment.attach(metrics)
@@ -56,7 +58,9 @@ class Recorder(PickledAsItsOptions):
         pipeline.add_observer(signals)
         pipeline.add_service(SignalsService(metrics))
         pipeline.add_service(LongRequests(pipeline))
+        pipeline.add_service(self._publisher)
         if resolved.diagnose:
+            pipeline.add_observer(self._publisher)
             self._diagnoser.set_sampling(True)
         set_default_pipeline(pipeline)
         Recorder._newest = self
@@ -174,8 +178,9 @@ class Recorder(PickledAsItsOptions):
                 "The metrics_* options need an exporter that has metrics to serve. Add "
                 "PrometheusExporter() to exporters=[...], or leave them out."
             )
-        pipeline = self._pipeline
-        endpoint = Endpoint(pipeline, self._scraped, merged.get("metrics_token"), discard_request)
+        pipeline, token = self._pipeline, merged.get("metrics_token")
+        gather_live = self._publisher.gather if self._options.diagnose else None
+        endpoint = Endpoint(pipeline, self._scraped, token, discard_request, gather_live)
         if (address := options.get("metrics_address")) is not None:
             tls_files = next(filter(None, (each.tls_files for each in self._scraped)), None)
             pipeline.has_listener = True

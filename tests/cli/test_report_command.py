@@ -269,7 +269,7 @@ def test_watch_shows_recent_traffic_through_a_restart(traffic):
             "bottleneck is predict: 90%",
             "answered 503",
             "counts went down",
-            "No requests in the last",
+            "No request has ended in the last",
         ]:
             assert any(expected in line for line in process.stdout), expected
         process.send_signal(signal.SIGINT)

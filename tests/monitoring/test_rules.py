@@ -108,6 +108,11 @@ def resource(busy, slots="2x60", hostname="h", resource="event_loop", **pool):
     ]
 
 
+def open_for(seconds):
+    return [{"series": selector("stepwatch_requests_oldest_open_seconds", HOST), "values": seconds}]
+
+
+HANG = open_for("0x9 0+60x20")
 DROP = {"instance": "a:80", "reason": "log_queue_full"}
 
 
@@ -142,6 +147,11 @@ FIRED = {
     "ResourceNearlyFull": (
         {**HOST, "resource": "event_loop", "severity": "warning"},
         "The event_loop on h is 90% busy. Add replicas, or see what `stepwatch report` advises.",
+    ),
+    "RequestStuck": (
+        {**HOST, "severity": "warning"},
+        "A request on h has made no progress for 5m 0s. With diagnose=True, `stepwatch report` "
+        "names its line.",
     ),
     "DataDropped": (
         {**DROP, "severity": "warning"},
@@ -182,6 +192,11 @@ CASES = {
     "the loops are nearly full": ("ResourceNearlyFull", resource(1.8), 20, True),
     "the loops have just filled": ("ResourceNearlyFull", resource(1.8), 8, False),
     "the loops have room": ("ResourceNearlyFull", resource(1.6), 20, False),
+    "a request hangs": ("RequestStuck", HANG + taking(1), 15, True),
+    "the first request hangs": ("RequestStuck", HANG, 15, True),
+    "a request has just begun to hang": ("RequestStuck", HANG + taking(1), 13, False),
+    "requests always take minutes": ("RequestStuck", HANG + taking(120), 15, False),
+    "streams pause now and then": ("RequestStuck", open_for("15x30"), 15, False),
     "more is dropped": ("DataDropped", dropping("1x30 2x30"), 35, True),
     "the first drop": ("DataDropped", dropping("_x30 1x30"), 35, True),
     "an old drop": ("DataDropped", dropping("_x30 1x30"), 50, False),

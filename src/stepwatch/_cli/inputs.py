@@ -2,6 +2,8 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from .._report.errors import CommandError
 from .._report.formatting import pluralize
@@ -17,10 +19,20 @@ HOW_TO_MEASURE = "To measure an app with no edit to it, serve it with `stepwatch
 def read_sources(
     sources: list[str], options: Namespace, reader: LineReader | None = None
 ) -> tuple[LineReader, list[str]]:
-    """Read each file or URL once, however often it is named. Return the result, and warnings."""
-    reader = reader or LineReader(
-        options.request, Selection(options.by, options.since, options.until)
-    )
+    """Return a reader that has read the sources, and warnings."""
+    reader = reader or selecting_reader(options)
+    fetch = partial(url_lines, token=options.token, timeout=options.timeout)
+    return reader, read_each(sources, reader, fetch) + check_reading(reader)
+
+
+def selecting_reader(options: Namespace) -> LineReader:
+    return LineReader(options.request, Selection(options.by, options.since, options.until))
+
+
+def read_each(
+    sources: list[str], reader: LineReader, fetch: Callable[[str], Iterable[str | None]]
+) -> list[str]:
+    """Read each file or URL once, however often it is named. Return warnings."""
     warnings: list[str] = []
     already_read: set[str] = set()
     for source in sources:
@@ -32,16 +44,21 @@ def read_sources(
             already_read.add(identity)
             name = display_name(location)
             if is_url(location):
-                reader.read(name, url_lines(location, options.token, options.timeout))
+                reader.read(name, fetch(location))
             else:
                 with terminal.progress(name) as progress:
                     reader.read(name, file_lines(location, warnings, progress))
         was_read = len(already_read) > read_before
         if len(sources) > 1 and was_read and reader.recognized_count == recognized_before:
             warnings.append(f"{display_name(source)} holds no requests.")
-    if reader.recognized_count:
-        warnings += reader.selection.check(has_scrape=bool(reader.scrape.series))
-    return reader, warnings + reader.warnings()
+    return warnings
+
+
+def check_reading(reader: LineReader) -> list[str]:
+    """Raise CommandError if the options do not fit what was read. Else return warnings."""
+    if not reader.recognized_count:
+        return reader.warnings()
+    return reader.selection.check(has_scrape=bool(reader.scrape.series)) + reader.warnings()
 
 
 def nothing_to_show(reader: LineReader, sources: list[str], warnings: list[str]) -> CommandError:

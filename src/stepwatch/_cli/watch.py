@@ -6,50 +6,63 @@ from collections import deque
 from typing import NoReturn
 
 from .._report.errors import CommandError
-from .._report.findings import examine
-from .._report.model.traffic import Traffic
 from .._report.read.scrape import Scrape
+from .._report.read.scrape_load import utilization
 from .._report.read.scrape_traffic import scrape_traffic
 from .._report.read.sources import is_url
 from .._report.views import terminal
+from .._report.views.document import Document, Section
 from .._report.views.report import report_document
-from .inputs import nothing_to_show, read_sources
+from .._report.views.watch import vital_signs
+from .inputs import nothing_to_show
+from .live import Reading, read_live
+
+_History = deque[tuple[float, Scrape]]
 
 
 def watch(urls: list[str], options: Namespace) -> NoReturn:
     """Scrape the URLs until interrupted, and show what was added within the window."""
     if options.json or not all(map(is_url, urls)):
         raise CommandError("--watch takes only /metrics URLs, and no --json.")
-    reader, _ = read_sources(urls, options)
-    if not reader.recognized_count:
-        raise nothing_to_show(reader, urls, [])
-    history = deque([(time.monotonic(), reader.scrape)])
-    models, heading = scrape_traffic(reader.scrape), "Since the server started:"
-    warnings: list[str] = []
+    if options.by or options.since is not None or options.until is not None:
+        raise CommandError("--watch does not go with --by, --since or --until. See --window.")
+    reading = read_live(urls, options)
+    if not reading.reader.recognized_count:
+        raise nothing_to_show(reading.reader, urls, [])
+    history = deque([(time.monotonic(), reading.reader.scrape)])
+    screen = _screen(reading, "Since the server started", reading.reader.scrape, 0.0, options)
     with terminal.live() as update:
         while True:
-            update(report_document(list(map(examine, models)), warnings, heading=heading))
+            update(screen)
             time.sleep(max(options.window / 30, 0.5))
             try:
-                reader, warnings = read_sources(urls, options)
-                models, heading = _recent_traffic(history, reader.scrape, options.window)
+                screen = _next_screen(read_live(urls, options, options.window), history, options)
             except CommandError as error:  # The server may only be restarting.
-                models, warnings, heading = [], [str(error)], "Trying again."
+                screen = report_document([], [str(error)], top=Section("Trying again.", "", []))
 
 
-def _recent_traffic(
-    history: deque[tuple[float, Scrape]], scrape: Scrape, window: float
-) -> tuple[list[Traffic], str]:
-    """Add a scrape to `history`. Return the traffic of the last `window` seconds, and a title."""
-    now = time.monotonic()
+def _next_screen(reading: Reading, history: _History, options: Namespace) -> Document:
+    """Add the scrape to `history`, and show what has been added within the window."""
+    now, scrape = time.monotonic(), reading.reader.scrape
     if scrape.restarted_since(history[-1][1]):
         history.clear()
         history.append((now, scrape))
-        return [], "The counts went down: the server restarted, or another worker answered."
+        heading = "The counts went down: the server restarted, or another worker answered."
+        return _screen(reading, heading, Scrape(), 0.0, options)
     history.append((now, scrape))
-    while len(history) > 2 and history[0][0] < now - window:
+    while len(history) > 2 and history[0][0] < now - options.window:
         history.popleft()
     oldest_time, oldest = history[0]
-    models = scrape_traffic(scrape.minus(oldest))
-    period = f"last {now - oldest_time:.0f} s"
-    return models, f"The {period}:" if models else f"No requests in the {period}."
+    seconds = now - oldest_time
+    return _screen(reading, f"The last {seconds:.0f} s", scrape.minus(oldest), seconds, options)
+
+
+def _screen(
+    reading: Reading, heading: str, scrape: Scrape, seconds: float, options: Namespace
+) -> Document:
+    """`scrape` has what was added in the last `seconds`, which are 0 if that is not known."""
+    models, now = reading.examine(scrape_traffic(scrape), options.target)
+    if seconds and not models:
+        heading = f"No request has ended in the last {seconds:.0f} s."
+    top = vital_signs(heading, models, seconds, utilization(scrape, seconds) if seconds else {})
+    return report_document(models, reading.warnings, now=now, top=top)

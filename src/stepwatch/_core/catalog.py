@@ -41,6 +41,8 @@ class MetricDefinition:
         per_model: False for a metric of the process, which has only the host's and the constant
             labels from the schema.
         inference_only: Whether requests that are no inference requests are left out of it.
+        takes_largest: True for a gauge whose value for a server is its workers' largest, and not
+            their sum.
         buckets: A histogram's upper bounds. Durations leave this out, and get the exporter's.
     """
 
@@ -51,6 +53,7 @@ class MetricDefinition:
     labels: tuple[str, ...] = ()
     per_model: bool = True
     inference_only: bool = True
+    takes_largest: bool = False
     buckets: tuple[float, ...] = ()
 
     @property
@@ -123,6 +126,14 @@ REQUESTS_WAITING = MetricDefinition(
     "{request}",
     "Requests in a declared wait now.",
     per_model=False,
+)
+OLDEST_OPEN = MetricDefinition(
+    "stepwatch.requests.oldest_open",
+    "gauge",
+    "s",
+    "Age of the oldest open request. That of a stream counts from when it last sent anything.",
+    per_model=False,
+    takes_largest=True,
 )
 EVENT_LOOP_LAG = MetricDefinition(
     "stepwatch.event_loop.lag",
@@ -266,6 +277,7 @@ RECORD_METRICS = (
 PROCESS_METRICS = (
     REQUESTS_IN_FLIGHT,
     REQUESTS_WAITING,
+    OLDEST_OPEN,
     EVENT_LOOP_LAG,
     EVENT_LOOP_HELD,
     GC_PAUSE,

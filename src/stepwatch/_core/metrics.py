@@ -68,7 +68,7 @@ class RecorderMetrics:
         bounds = metric.buckets or ((buckets or catalog.DEFAULT_BUCKETS) if is_duration else ())
         spec = Spec(
             metric.prometheus_name,
-            "sum" if metric.kind == "gauge" else metric.kind,
+            ("max" if metric.takes_largest else "sum") if metric.kind == "gauge" else metric.kind,
             metric.help,
             (*(labeler.names if metric.per_model else labeler.host_labels), *metric.labels),
             bounds,

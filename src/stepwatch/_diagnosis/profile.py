@@ -108,6 +108,11 @@ class Profile:
                     use = use._replace(location=Location())
                 self._slot_seconds[use] += slots * seconds
 
+    def heaviest(self) -> Blame | None:
+        """Return what has had most of its time so far. Any thread may ask."""
+        seconds = self._seconds.copy()
+        return max(seconds, key=seconds.__getitem__)[1] if seconds else None
+
     def note_suspension(self) -> None:
         self.cpu_at_start = None
 

@@ -194,6 +194,21 @@ groups:
             The {{ $labels.resource }} on {{ $labels.hostname }} is {{ $value | humanizePercentage }}
             busy. Add replicas, or see what `stepwatch report` advises.
 
+      # The second half spares a job that has lately had a model whose requests take that long.
+      - alert: StepwatchRequestStuck
+        expr: |
+          max by (job, hostname) (stepwatch_requests_oldest_open_seconds) > 60
+          unless max by (job, hostname) (stepwatch_requests_oldest_open_seconds)
+            < on (job) group_left () 10 * max by (job) (
+              avg_over_time(model:stepwatch_ok_request_duration_seconds:mean5m[1h]))
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            A request on {{ $labels.hostname }} has made no progress for
+            {{ $value | humanizeDuration }}. With diagnose=True, `stepwatch report` names its line.
+
       # A reason's series begins with its first drop, which increase() cannot see. It must have been
       # absent for a while, or one failed scrape would make an old drop look new.
       - alert: StepwatchDataDropped

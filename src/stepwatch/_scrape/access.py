@@ -1,6 +1,7 @@
 """Tells a direct scrape from a request that may have come from the internet."""
 
-from ipaddress import ip_address, ip_network
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
@@ -16,6 +17,7 @@ _INTERNAL_NETWORKS = [
     )
 ]
 _PROXY_HEADERS = b"forwarded", b"x-forwarded-for", b"x-real-ip"
+_MORE_PROXY_HEADERS = b"via", b"x-forwarded-", b"x-envoy-"  # By how their names start.
 
 
 def why_not_direct(scope: Scope) -> str | None:
@@ -32,11 +34,36 @@ def why_not_direct(scope: Scope) -> str | None:
     return None if _is_internal(host or "") else "its client's address is not private"
 
 
+def is_local(scope: Scope) -> bool:
+    """Tell whether a request is a direct one from a program on this machine.
+
+    A client with no address is not, because a Unix socket is how a proxy often comes. A sidecar
+    proxy does come from loopback, and so does a web page whose name was pointed there. Both ask for
+    another host than this one.
+    """
+    headers = {name.lower(): value for name, value in scope["headers"]}
+    if why_not_direct(scope) or any(name.startswith(_MORE_PROXY_HEADERS) for name in headers):
+        return False
+    client = _address((scope.get("client") or [""])[0] or "")
+    try:
+        host = urlsplit("//" + headers.get(b"host", b"").decode("latin-1")).hostname or ""
+    except ValueError:
+        return False
+    # Servers print 0.0.0.0 as their address, and a client that asks for it reaches loopback.
+    asked = _address("127.0.0.1" if host in ("localhost", "0.0.0.0", "::") else host)
+    return bool(client and client.is_loopback and asked and asked.is_loopback)
+
+
 def _is_internal(host: str) -> bool:
+    if (address := _address(host)) is None:
+        # A Unix socket or a test client has no address. With a colon, it is one in an odd form.
+        return ":" not in host
+    return any(address in network for network in _INTERNAL_NETWORKS)
+
+
+def _address(host: str) -> IPv4Address | IPv6Address | None:
     try:
         address = ip_address(host)
     except ValueError:
-        # A Unix socket or a test client has no address. With a colon, it is one in an odd form.
-        return ":" not in host
-    address = getattr(address, "ipv4_mapped", None) or address  # As a dual-stack socket gives it.
-    return any(address in network for network in _INTERNAL_NETWORKS)
+        return None
+    return getattr(address, "ipv4_mapped", None) or address  # As a dual-stack socket gives it.

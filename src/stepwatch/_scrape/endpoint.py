@@ -14,11 +14,18 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from .._core.pipeline import Pipeline
-from . import page
+from . import access, page
 from .formats import choose_format, preferences
 from .page import Contents
 from .renderings import PIECE_BYTES, Renderings
 from .source import ScrapeSource
+
+LIVE_PARAMETER = "live"
+"""With `?live=SECONDS`, the reply has the open requests and those of the last seconds instead."""
+
+LIVE_HEADER = "stepwatch-live"
+"""Every scrape says in it whether its client could have that reply, with one of these values."""
+LIVE_AVAILABLE, LIVE_NEEDS_TOKEN, LIVE_NEEDS_DIAGNOSIS = "available", "token", "diagnosis"
 
 MAX_SCRAPES = 64
 _SEND_SECONDS = 60.0
@@ -44,7 +51,11 @@ def text_reply(status: int, text: str, **headers: str) -> Reply:
 
 
 class Endpoint:
-    """An ASGI app that answers any path with a scrape."""
+    """An ASGI app that answers any path with a scrape.
+
+    Args:
+        gather_live: Returns the reply to `LIVE_PARAMETER`. It is None with diagnosis off.
+    """
 
     def __init__(
         self,
@@ -52,6 +63,7 @@ class Endpoint:
         sources: Sequence[ScrapeSource],
         token: str | None,
         on_scrape: Callable[[Scope], None],
+        gather_live: Callable[[float], bytes | None] | None = None,
     ) -> None:
         if token is not None and not (
             isinstance(token, str) and re.fullmatch(r"\s*[!-~]+\s*", token)
@@ -63,6 +75,7 @@ class Endpoint:
         self._sources = sources
         self._token = token and token.strip().encode()
         self._on_scrape = on_scrape
+        self._gather_live = gather_live
         self._renderings = Renderings()
 
     @property
@@ -84,7 +97,7 @@ class Endpoint:
                 _limiter.set(limiter := anyio.CapacityLimiter(MAX_SCRAPES))
             query = scope.get("query_string", b"").decode("latin-1")
             reply = await anyio.to_thread.run_sync(
-                self.scrape, query, header, contents, limiter=limiter
+                self.scrape, query, header, contents, access.is_local(scope), limiter=limiter
             )
         await _send_reply(reply, scope, receive, send)
 
@@ -104,24 +117,49 @@ class Endpoint:
         query: str,
         header: Callable[[str], str | None],
         contents: Contents = Contents.WITH_GLOBAL_REGISTRY,
+        is_local: bool = False,
     ) -> Reply:
-        """Render. It reads files, so it never runs on an event loop."""
+        """Answer a request that has no `refusal`. It reads files, so it never runs on a loop."""
         if not self._pipeline.started:
             self._pipeline.start()
-        openmetrics = any(each.openmetrics for each in self._sources)
-        protobuf = any(each.protobuf for each in self._sources)
+        # Lines of code and request ids are more private than counts.
+        offer = LIVE_AVAILABLE if is_local or self._token else LIVE_NEEDS_TOKEN
+        offer = offer if self._gather_live else LIVE_NEEDS_DIAGNOSIS
+        parameters = parse_qs(query)
         try:
-            names = frozenset(parse_qs(query).get("name[]", ()))
-            chosen = choose_format(
-                header("accept"), openmetrics=openmetrics, protobuf=protobuf, host=header("host")
-            )
-            rendering = self._renderings.get(
-                (chosen, names, contents),
-                lambda: page.render(self._pipeline.metrics, self._sources, chosen, names, contents),
-            )
+            if LIVE_PARAMETER in parameters:
+                return self._live(parameters[LIVE_PARAMETER][0], offer)
+            reply = self._metrics(frozenset(parameters.get("name[]", ())), header, contents)
         except Exception as error:
             self._pipeline.faults.report("scrape_error", "A scrape failed.", error)
             return text_reply(503, "The metrics could not be read. The server's log has the cause.")
+        reply.headers[LIVE_HEADER] = offer
+        return reply
+
+    def _live(self, seconds: str, offer: str) -> Reply:
+        if self._gather_live is None:
+            return text_reply(404, "Open and recent requests need diagnosis.")
+        if offer != LIVE_AVAILABLE:
+            return text_reply(403, "Ask from the server's own machine, or set metrics_token.")
+        if not re.fullmatch(r"[0-9]{1,9}", seconds):
+            return text_reply(400, f"{LIVE_PARAMETER} must be a whole number of seconds.")
+        if (body := self._gather_live(int(seconds))) is None:
+            return text_reply(503, "The workers share no files. The server's log has the cause.")
+        headers = {"content-type": "application/gzip", "cache-control": "no-store"}
+        return Reply(200, [body], headers | {"content-length": str(len(body))})
+
+    def _metrics(
+        self, names: frozenset[str], header: Callable[[str], str | None], contents: Contents
+    ) -> Reply:
+        openmetrics = any(each.openmetrics for each in self._sources)
+        protobuf = any(each.protobuf for each in self._sources)
+        chosen = choose_format(
+            header("accept"), openmetrics=openmetrics, protobuf=protobuf, host=header("host")
+        )
+        rendering = self._renderings.get(
+            (chosen, names, contents),
+            lambda: page.render(self._pipeline.metrics, self._sources, chosen, names, contents),
+        )
         headers = {"content-type": chosen.content_type, "vary": "Accept, Accept-Encoding"}
         if gzipped := "gzip" in dict(preferences(header("accept-encoding"))):
             headers["content-encoding"] = "gzip"

@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 from .._core.pipeline import Pipeline
 from .._runtime import Thread, start_thread, try_start_thread, watch_forks
 from .._store import FileLock
+from .access import is_local
 from .endpoint import MAX_SCRAPES, Endpoint, text_reply
 
 _POLL_SECONDS = 0.1
@@ -198,7 +199,8 @@ class _Handler(BaseHTTPRequestHandler):
             reply = text_reply(404, f"The metrics are at {self.server.path}.")
         else:
             header = self.headers.get
-            reply = endpoint.refusal(self.command, header) or endpoint.scrape(url.query, header)
+            refusal = endpoint.refusal(self.command, header)
+            reply = refusal or endpoint.scrape(url.query, header, is_local=self._is_local())
         self.send_response(reply.status)
         for name, value in reply.headers.items():
             self.send_header(name, value)
@@ -207,6 +209,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.writelines(reply.pieces)
 
     do_HEAD = do_POST = do_GET
+
+    def _is_local(self) -> bool:
+        headers = self.headers.items()
+        scope = {
+            "client": self.client_address,  # It is empty for a Unix socket.
+            "http_version": self.request_version.removeprefix("HTTP/"),
+            "headers": [(name.encode("latin-1"), text.encode("latin-1")) for name, text in headers],
+        }
+        return is_local(scope)
 
     def log_message(self, format: str, *args: Any) -> None:
         """Scrapes are not traffic."""

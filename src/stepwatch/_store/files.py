@@ -33,7 +33,8 @@ MAGIC = (_MAGIC_OF_ANY_VERSION + b"%d\n" % VERSION).ljust(24, b"\0")
 MAX_BYTES = 256 * 2**20
 
 OUR_NAMES = re.compile(
-    r"[\w%+~-]+(\.[0-9a-f]{16}\.(worker|new|removal|next)|\.(merged|next|lock|owner)|~v\d+\.drops)"
+    r"[\w%+~-]+(\.[0-9a-f]{16}\.(worker|new|removal|status|recent|next)"
+    r"|\.(merged|next|lock|owner)|~v\d+\.drops)"
 )
 
 _HEADER = struct.Struct("=24sQ")  # magic, end of the last whole entry
@@ -152,6 +153,11 @@ def write(path: Path, snapshot: Snapshot) -> None:
             body += _entry(family, values, _packed(cells))
     _HEADER.pack_into(body, 0, MAGIC, len(body))
     _check_size(path, len(body))
+    replace(path, body)
+
+
+def replace(path: Path, body: bytes | bytearray) -> None:
+    """Give a file new content in one step, for this user alone to read."""
     draft = path.with_suffix(".next")
     try:
         draft.touch(0o600)

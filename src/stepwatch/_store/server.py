@@ -137,7 +137,8 @@ def _clear_numbers_if_stopped(path: Path) -> None:
                 # A damaged file is left for the user to see. Lock files hold nothing, and a
                 # process that is starting may already be using one.
                 has_header = file.suffix in (".worker", ".merged", ".removal")
-                if file.suffix == ".drops" or (has_header and files.is_of_any_version(file)):
+                is_plain = file.suffix in (".drops", ".status", ".recent")
+                if is_plain or (has_header and files.is_of_any_version(file)):
                     file.unlink()
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .._runtime import every_second, watch_forks
+from .bulletins import Bulletins
 from .directory import Directory
 from .files import Writer
 from .identity import Identity
@@ -229,6 +230,12 @@ class Store:
         with self.lock:
             self._elections.add(lock)
         return lock
+
+    def bulletins(self) -> Bulletins | None:
+        """Return the place for what processes tell each other. None if nothing is shared."""
+        if self._directory is None or (self._server and self._server.cleaned_up):
+            return None
+        return Bulletins(self._directory.own_file)
 
     def workers(self) -> int | None:
         """Return how many live processes share these numbers. None if nothing is shared."""

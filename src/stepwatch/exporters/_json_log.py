@@ -78,9 +78,9 @@ class JsonLogExporter(LogExporter):
             # From the slow requests alone, the report would work out a wrong capacity.
             record = dataclasses.replace(record, server=None)
         if not isinstance(self._sink, logging.Logger):
-            self._queue_line(_line(record) + "\n")
+            self._queue_line(json_line(record) + "\n")
         elif self._sink.isEnabledFor(logging.INFO):
-            self._sink.handle(log_record(self._sink, _line(record), record.request_id))
+            self._sink.handle(log_record(self._sink, json_line(record), record.request_id))
 
     def _write(self, lines: list[str]) -> None:
         if not isinstance(self._sink, Path):
@@ -97,7 +97,7 @@ class JsonLogExporter(LogExporter):
             raise OSError(f"the disk that holds {self._sink} is full")
 
 
-def _line(record: RequestRecord) -> str:
+def json_line(record: RequestRecord) -> str:
     """Fill in a template, which takes a third of the time of building a dict and encoding it.
 
     Any text that comes from the app or a client must go through `_encode` or `_name`.

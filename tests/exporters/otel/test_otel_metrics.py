@@ -130,7 +130,8 @@ async def test_all_exporters_agree(sdk, clock, seen, caplog, complaints, tmp_pat
         f"stepwatch.{name}"
         for name in "step.duration step.errors request.duration requests.in_flight "
         "requests.waiting queue.duration time_to_first_chunk time_per_output_token output_tokens "
-        "batch.size dropped step.excluded time_to_first_token reply.bytes".split()
+        "batch.size dropped step.excluded time_to_first_token reply.bytes "
+        "requests.oldest_open".split()
     }
     assert sdk.count("stepwatch.request.duration", model_name="_other") > 0
 
@@ -165,7 +166,8 @@ def as_prometheus(sdk):
         for point in metric.data.data_points:
             labels = frozenset(point.attributes.items())
             if hasattr(point, "value"):
-                samples[name + "_total" * metric.data.is_monotonic, labels] = point.value
+                is_counter = getattr(metric.data, "is_monotonic", False)  # A gauge does not say.
+                samples[name + "_total" * is_counter, labels] = point.value
                 continue
             samples[f"{name}_count", labels], samples[f"{name}_sum", labels] = (
                 point.count,

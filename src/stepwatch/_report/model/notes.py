@@ -34,6 +34,9 @@ class Caveat(Enum):
     STEPS_WITHOUT_REQUESTS = auto()
     WAITING_FOR_THREADS = auto()
     LONG_COLLECTIONS = auto()
+    # A live server's sample.
+    JUDGED_BY_RECENT = auto()
+    ONLY_RECENT = auto()
     # KServe and TorchServe.
     KSERVE_ONLY_STEPS = auto()
     KSERVE_PARTLY_TIMED = auto()

@@ -89,6 +89,10 @@ class LoggedRequest:
     """How long it held the event loop itself."""
     needs: Sequence[tuple[NeedSite, float]] = ()
     setup: ServerSetup | None = None
+    weight: int = 1
+    """For how many requests it stands, in a live server's sample."""
+    server_wait_estimate: float | None = None
+    """In such a sample, its worker's latest wait at the server, if its own was not measured."""
     inference: bool = True
     route: str | None = None
     arrived_at: float | None = None

@@ -168,6 +168,8 @@ class Traffic:
     in_app: Times | None = None
     """The total without the waits before the app."""
     in_steps: Times | None = None
+    recent_total: Times | None = None
+    """Beside a scrape's total, that of the live server's sample."""
     parts: Sequence[PartTimes] = ()
     outputs: Outputs = field(default_factory=Outputs)
     loop: LoopEvidence | None = None

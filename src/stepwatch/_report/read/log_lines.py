@@ -121,6 +121,9 @@ def parse_json_line(line: dict[str, Any]) -> LoggedRequest:
     request.arrived_at = started_at = datetime.fromisoformat(line["time"]).timestamp()
     if not 0.0 <= started_at < _MAX_TIME:
         raise ValueError(started_at)
+    if "weight" in line:
+        request.weight = max(round(_optional_number(line["weight"], _MAX_WEIGHT) or 1), 1)
+        request.server_wait_estimate = _optional_number(line.get("server_queue_estimate_seconds"))
     if "worker" in line or "causes" in line:  # Older releases wrote neither.
         _add_diagnosis(request, line)
     request.values = _values(line)
@@ -173,16 +176,18 @@ def _add_diagnosis(request: LoggedRequest, line: dict[str, Any]) -> None:
     if (wait := _optional_number(line.get("server_queue_seconds"))) is not None:
         request.add_wait(SERVER_QUEUE, SERVER_WAIT, wait)
     if causes is not None:
-        request.causes = list(map(_cause, causes))
+        request.causes = list(map(parse_cause, causes))
         request.sample_weight = _optional_number(line.get("sample_weight"), _MAX_WEIGHT) or 0.0
         request.loop_held = _optional_number(line.get("loop_held_seconds")) or 0.0
         if request.sample_weight:
-            measures[SAMPLES] = max(in_app / _SAMPLE_SECONDS, 1.0)
+            # The table multiplies by the weight, but those other requests' samples are lost.
+            measures[SAMPLES] = max(in_app / _SAMPLE_SECONDS, 1.0) / request.weight
         if server := line.get("server"):
             _add_needs(request, line["needs"], server)
 
 
-def _cause(entry: dict[str, Any]) -> LoggedCause:
+def parse_cause(entry: dict[str, Any]) -> LoggedCause:
+    """Return one entry of a line's `causes`."""
     cause = _CAUSES.get(_name(entry["cause"]), UNKNOWN)  # A later release may know more causes.
     seconds, stack = _optional_number(entry["seconds"]), entry.get("stack") or []
     if seconds is None or not isinstance(stack, list):

@@ -205,6 +205,8 @@ class RequestLog:
         measures, columns, values = request.measures, self._cell_columns, self._cell_values
         earlier_cells = len(values)
         detail = WITH_LOOP_LAG if LOOP_LAG in measures else ONLY_TIMES
+        if request.server_wait_estimate is not None:
+            section.latest_server_waits[worker] = request.server_wait_estimate
         if SERVER_WAIT in measures:
             section.latest_server_waits[worker] = measures[SERVER_WAIT]
         elif request.causes is not None and section.latest_server_waits:
@@ -247,7 +249,16 @@ class RequestLog:
             section.latest_ends[worker] = end
         outcome, arrived_at = _OUTCOME_CODES[request.outcome], request.arrived_at
         self._rows.append(
-            (section.code, outcome, detail, worker, 1.0, total, arrived_at, since_last_end)
+            (
+                section.code,
+                outcome,
+                detail,
+                worker,
+                request.weight,
+                total,
+                arrived_at,
+                since_last_end,
+            )
         )
         self._cell_counts.append(len(values) - earlier_cells)
 
@@ -261,7 +272,7 @@ class RequestLog:
                     continue
                 self._stack_frames += len(entry.stack)
             weight = 1.0 if entry.cause in BEFORE_APP else request.sample_weight
-            section.stacks[key] = (seconds or 0.0) + entry.seconds * weight
+            section.stacks[key] = (seconds or 0.0) + entry.seconds * weight * request.weight
 
     def _end_chunk(self) -> None:
         """Move the lists into arrays, and halve the table if it is full."""
@@ -270,8 +281,10 @@ class RequestLog:
         row_numbers = np.arange(first_row, first_row + len(self._rows))
         cells["row"] = np.repeat(row_numbers, np.array(self._cell_counts, int))
         cells["column"], cells["value"] = self._cell_columns, self._cell_values
-        cells["count"], cells["sum"] = 1, cells["value"]
-        self._row_chunks.append(np.array(self._rows, ROW))
+        rows = np.array(self._rows, ROW)
+        cells["count"] = rows["weight"][cells["row"] - first_row]
+        cells["sum"] = cells["value"] * cells["count"]
+        self._row_chunks.append(rows)
         self._cell_chunks.append(cells)
         self._rows, self._cell_counts, self._cell_columns, self._cell_values = [], [], [], []
         if sum(map(len, self._cell_chunks)) > MAX_CELLS:

@@ -119,15 +119,15 @@ def _load(table: RequestTable, causes: CauseBreakdown, hosts: Mapping[int, str])
     arrivals = table.rows["arrived_at"]
     order = arrivals.argsort()
     arrivals, totals, weights = arrivals[order], table.total[order], table.weight[order]
-    active_seconds, _ = _active_and_busy_seconds(arrivals, arrivals + totals)
+    active_seconds, _ = _active_and_busy_seconds(arrivals, totals, weights)
     codes = table.rows["worker"][order]
     busy_seconds = sum(
-        _active_and_busy_seconds(arrivals[codes == code], (arrivals + totals)[codes == code])[1]
-        for code in np.unique(codes)
+        _active_and_busy_seconds(arrivals[is_its], totals[is_its], weights[is_its])[1]
+        for is_its in (codes == code for code in np.unique(codes))
     )
     workers_by_host = _concurrent_workers(table, hosts)
     setup = _setup(table, max(workers_by_host.values()))
-    own_seconds = sum(map(causes.seconds, (*STALL_SECONDS, "gc")))
+    own_seconds = causes.own_seconds
     before_app = sum(table.sum(Quantity.CAUSE, n) for n in _names_before_app(table)) / requests
     waits_in_app = causes.total - before_app - own_seconds
     rate = requests / active_seconds
@@ -152,13 +152,22 @@ def _names_before_app(table: RequestTable) -> list[object]:
     return [name for name in table.names(Quantity.CAUSE) if name[0] in BEFORE_APP]
 
 
-def _active_and_busy_seconds(arrivals: Floats, ends: Floats) -> tuple[float, float]:
+def _active_and_busy_seconds(
+    arrivals: Floats, totals: Floats, weights: Floats
+) -> tuple[float, float]:
     """Return the log's length without long pauses, and the time with any request in flight."""
-    idle = np.maximum(arrivals[1:] - np.maximum.accumulate(ends)[:-1], 0.0)
+    span = max(float((arrivals + totals).max() - arrivals[0]), 1e-6)
+    idle = _idle_gaps(arrivals, totals)
     usual_gap = np.quantile(np.diff(arrivals), 0.9) if len(idle) else 0.0
-    pauses = idle[idle > max(_MIN_PAUSE_SECONDS, 5 * usual_gap)]
-    span = max(float(ends.max() - arrivals[0]), 1e-6)
-    return max(span - float(pauses.sum()), 1e-6), span - float(idle.sum())
+    # Where a row stands for several requests, the others came in the gaps between the rows.
+    unlisted_seconds = (np.average(weights, weights=weights) - 1) * span / weights.sum()
+    pauses = idle[idle > max(_MIN_PAUSE_SECONDS, 5 * usual_gap, 8 * unlisted_seconds)]
+    active = max(span - float(pauses.sum()), 1e-6)
+    return active, min(span - float(_idle_gaps(arrivals, totals * weights).sum()), active)
+
+
+def _idle_gaps(arrivals: Floats, lengths: Floats) -> Floats:
+    return np.maximum(arrivals[1:] - np.maximum.accumulate(arrivals + lengths)[:-1], 0.0)
 
 
 def _peak_rate(arrivals: Floats, weights: Floats, active_seconds: float) -> float:

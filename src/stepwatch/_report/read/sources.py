@@ -10,6 +10,7 @@ import urllib.request
 import zlib
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator
+from email.message import Message
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
@@ -22,6 +23,8 @@ MAX_REPLY_BYTES = 512 << 20  # Before and after decompression.
 
 ProgressCallback = Callable[[int, float | None], None]
 """Takes the number of lines read, and the fraction of the file done if its size is known."""
+
+_HeadersCallback = Callable[[Message], None]
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # Rotated logs have a further ending, as in app.log.1, app.log-20260105 or requests.jsonl.gz.
@@ -69,14 +72,16 @@ def file_lines(path: str, warnings: list[str], progress: ProgressCallback) -> It
         raise CommandError(f"cannot read {path}: {error.strerror}.{hint}") from None
 
 
-def url_lines(url: str, token: str | None, timeout: float) -> Iterator[str | None]:
+def url_lines(
+    url: str, token: str | None, timeout: float, on_headers: _HeadersCallback | None = None
+) -> Iterator[str | None]:
     """Yield the lines of a URL's reply. None is a line that is too long."""
     if "@" in url.split("/")[2]:
         raise CommandError("a URL cannot hold a user or password. Use --token.")
     if token and not (token.strip().isascii() and token.strip().isprintable()):
         raise CommandError("the token must be printable ASCII.")
     try:
-        yield from _lines(_download(url, token, timeout), url, _check_reply_size)
+        yield from _lines(_download(url, token, timeout, on_headers), url, _check_reply_size)
     except HTTPError as error:
         error.close()
         not_found = " Is the path /metrics? Through a proxy, the app needs a metrics_token."
@@ -84,11 +89,19 @@ def url_lines(url: str, token: str | None, timeout: float) -> Iterator[str | Non
         raise CommandError(f"{url} answered {error.code}.{hints.get(error.code, '')}") from None
     except (OSError, HTTPException, ValueError, EOFError, zlib.error) as error:
         cause = getattr(error, "reason", error)
+        if isinstance(cause, TimeoutError):
+            raise CommandError(
+                f"{url} does not answer: it timed out after {timeout:g} s. If its host can be "
+                "reached, the server is stopped or overloaded, or its event loop or the GIL is "
+                "held. A server with a metrics_address answers there even while its loop is held."
+            ) from None
         reason = getattr(cause, "strerror", "") or cause
         raise CommandError(f"cannot read {url}: {reason}.") from None
 
 
-def _download(url: str, token: str | None, timeout: float) -> io.BufferedReader:
+def _download(
+    url: str, token: str | None, timeout: float, on_headers: _HeadersCallback | None
+) -> io.BufferedReader:
     """Fetch the whole reply first, so that the time for parsing it does not count as a timeout."""
     deadline = time.monotonic() + timeout
     request = urllib.request.Request(url, None, {"Accept": ACCEPT, "Accept-Encoding": "gzip"})
@@ -96,6 +109,8 @@ def _download(url: str, token: str | None, timeout: float) -> io.BufferedReader:
         request.add_unredirected_header("Authorization", f"Bearer {token.strip()}")
     body = io.BytesIO()
     with urllib.request.urlopen(request, timeout=timeout) as reply:
+        if on_headers:
+            on_headers(reply.headers)
         while chunk := reply.read1(1 << 16):
             body.write(chunk)
             _check_reply_size(body.tell())

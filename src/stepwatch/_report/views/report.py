@@ -8,6 +8,7 @@ from ..compare.limits import LimitCheck
 from ..findings import Findings
 from ..findings.bottleneck import BottleneckKind
 from ..findings.capacity import Capacity
+from ..findings.open_requests import OpenFindings
 from ..findings.timeline import find_timeline
 from ..findings.verdict import VerdictKind
 from ..formatting import milliseconds, percent
@@ -35,6 +36,7 @@ from .document import (
     Tone,
 )
 from .flame_graph import flame_graph
+from .open_requests import how_to_see_more, open_section
 
 _TIME_COLUMNS = [TableColumn(name) for name in ("mean", *QUANTILES)]
 _STEP_COLORS = [f"c{index}" for index in range(7)]
@@ -45,10 +47,16 @@ def report_document(
     models: list[Findings],
     warnings: Sequence[str] = (),
     checks: Sequence[LimitCheck] = (),
-    heading: str = "",
+    now: OpenFindings | None = None,
+    top: Section | None = None,
 ) -> Document:
-    """Return an overview if there are several models, and then a section for each."""
-    blocks: list[Section | Paragraph] = [Paragraph(heading, "note")] if heading else []
+    """Return an overview if there are several models, and then a section for each.
+
+    `top` and the open requests come before those.
+    """
+    blocks: list[Section | Paragraph] = [top] if top else []
+    if now and now.is_known:
+        blocks.insert(0 if now.alarm else len(blocks), open_section(now))
     own_notes = [list(map(notes.sentence, each.traffic.notes)) for each in models]
     shared_notes = []  # What every section would say is said once.
     if len(models) > 1:
@@ -63,6 +71,7 @@ def report_document(
     if any(p.times and p.times.estimated for each in models for p in each.traffic.parts):
         shared_notes.append(notes.ESTIMATED_PERCENTILES)
     blocks += [Paragraph(text, "note") for text in shared_notes]
+    blocks += how_to_see_more(now) if now else []
     return Document("Stepwatch report", blocks, warnings, list(map(limit_paragraph, checks)))
 
 

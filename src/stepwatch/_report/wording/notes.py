@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..formatting import date_and_time, duration, pluralize
+from ..formatting import clock_time, date_and_time, duration, pluralize
 from ..model.notes import Caveat, Note
 from .terms import HOW_TO_DIAGNOSE
 
@@ -94,6 +94,15 @@ _SENTENCES: dict[Caveat, str | Callable[..., str]] = {
     Caveat.LONG_COLLECTIONS: lambda pauses, over, total: (
         f"The garbage collector made {pluralize(int(pauses), 'pause')} of over {duration(over)}, "
         f"about {duration(total)} in all."
+    ),
+    Caveat.JUDGED_BY_RECENT: lambda requests, since, total: (
+        f"The verdicts, causes and capacity rest on a sample of the {_requests(requests)} since "
+        f"{clock_time(since)}, whose median is {duration(total.quantile(0.5))} and p99 "
+        f"{duration(total.quantile(0.99))}. The counts and the steps cover the whole scrape."
+    ),
+    Caveat.ONLY_RECENT: lambda requests, since, total: (
+        f"This is a sample of the {_requests(requests)} since {clock_time(since)}. A server keeps "
+        "5 minutes. The slowest requests are exact, and other times are estimates."
     ),
     Caveat.KSERVE_ONLY_STEPS: (
         "These lines time only the steps. KServe logs an HTTP request's whole time in the "

@@ -52,6 +52,8 @@ class Instruments:
                 methods[metric] = recording_method(metric)
             elif metric.kind == "counter":
                 meter.create_observable_counter(metric.name, callbacks, metric.unit, metric.help)
+            elif metric.takes_largest:
+                meter.create_observable_gauge(metric.name, callbacks, metric.unit, metric.help)
             else:
                 meter.create_observable_up_down_counter(
                     metric.name, callbacks, metric.unit, metric.help
@@ -144,7 +146,8 @@ def _read_store(
         with recorder.store.lock:
             table = recorder.process_tables[metric] if metric else recorder.store.table(DROPPED)
             for values, cells in list(table.series.items()):
-                totals[table.spec.labels, values] += (
-                    cells[0] if metric and metric.unit == "s" else int(cells[0])
-                )
+                key = table.spec.labels, values
+                value = cells[0] if metric and metric.unit == "s" else int(cells[0])
+                is_maximum = table.spec.kind == "max"
+                totals[key] = max(totals[key], value) if is_maximum else totals[key] + value
     return [Observation(total, dict(zip(*key, strict=True))) for key, total in totals.items()]

@@ -1,0 +1,157 @@
+"""Publishes each worker's open and recent requests, and gathers those of the whole server."""
+
+import gzip
+import json
+import os
+import random
+import secrets
+import threading
+from contextlib import suppress
+from math import inf
+from time import monotonic
+
+from .._capture.request import Request
+from .._core import catalog
+from .._core.pipeline import Pipeline
+from .._core.records import RequestRecord
+from .._core.warnings import warn
+from .._runtime import every_second, watch_forks
+from .open_requests import OpenGroup, OpenRequests
+from .recent import RequestSample
+
+VERSION = 1
+KEPT_SECONDS = 300.0
+PERIOD_SECONDS = 10.0  # Each period has a sample of its own, in a file of its own.
+
+_MAX_REPLY_BYTES = 8 << 20  # Compressed. A busy worker's five minutes take about 400 kB.
+_LATE_SECONDS = 3.0
+_SECONDS_BETWEEN_WARNINGS = 300.0  # Of one line of code.
+
+
+class Publisher:
+    """A service that looks at the open requests once a second, for the gauge of the oldest.
+
+    With `diagnose`, it also warns of stuck requests, and is an observer that samples finished ones.
+    """
+
+    def __init__(self, pipeline: Pipeline, *, diagnose: bool) -> None:
+        self._pipeline, self._diagnose = pipeline, diagnose
+        self._reset()
+        watch_forks(self._reset)
+
+    def _reset(self) -> None:
+        self._is_running = False
+        self._turn = threading.Lock()  # For our own threads. No request takes it.
+        self._open = OpenRequests(self._pipeline)
+        self._looked_at = self._period_began_at = monotonic()
+        self._last_stuck_at: dict[object, float] = {}
+        self._chance = random.Random()
+        self._sample, self._period_id = RequestSample(self._chance), secrets.token_hex(8)
+        self._has_new_requests = False
+        self._server_wait: float | None = None
+
+    def start(self) -> None:
+        self._is_running = True
+        self._pipeline.metrics.set(catalog.OLDEST_OPEN, (), 0.0)
+        every_second(self._tick)
+
+    def close(self) -> None:
+        """Publish the last requests, since a worker that is replaced must still count."""
+        was_running, self._is_running = self._is_running, False
+        if was_running and self._turn.acquire(timeout=1):
+            with suppress(OSError):
+                try:
+                    self._pipeline.metrics.set(catalog.OLDEST_OPEN, (), 0.0)
+                    if self._diagnose and (bulletins := self._pipeline.store.bulletins()):
+                        bulletins.withdraw_status()
+                        self._publish_sample()
+                finally:
+                    self._turn.release()
+
+    def request_finished(self, request: Request, record: RequestRecord) -> None:
+        lock = self._pipeline.store.lock
+        lock.acquire()  # This costs half as much as a `with` statement.
+        try:
+            if record.server_queue is not None:
+                self._server_wait = record.server_queue
+            self._sample.add(record, self._server_wait)
+            self._has_new_requests = True
+        finally:
+            lock.release()
+
+    def gather(self, seconds: float) -> bytes | None:
+        """Return a line for each live worker, and then the sample of the last `seconds`.
+
+        The result is a series of gzip members. It is None if the workers share no files.
+        """
+        with self._turn:
+            if self._is_running:
+                self._publish(self._open.groups())
+        if not (bulletins := self._pipeline.store.bulletins()):
+            return None
+        statuses = "".join(
+            json.dumps({**json.loads(content), "age_seconds": age}) + "\n"
+            for age, content in bulletins.statuses()
+        )
+        samples = bulletins.recent(min(seconds, KEPT_SECONDS), _MAX_REPLY_BYTES)
+        return b"".join([gzip.compress(statuses.encode(), 1), *samples])
+
+    def _tick(self) -> None:
+        with self._turn:
+            try:
+                if self._is_running:
+                    self._look()
+            except Exception as error:
+                self._pipeline.internal_error(error)
+
+    def _look(self) -> None:
+        self._pipeline.metrics.set(catalog.OLDEST_OPEN, (), self._open.look())
+        if self._diagnose:
+            groups, now = self._open.groups(), monotonic()
+            # After a time in which this process did not run, its requests only seem to be stuck.
+            if now < self._looked_at + _LATE_SECONDS:
+                self._warn_of_stuck(groups, now)
+            self._looked_at = now
+            self._publish(groups)
+
+    def _warn_of_stuck(self, groups: list[OpenGroup], now: float) -> None:
+        """Warn once for each line, until no request has been stuck there for some minutes."""
+        for group in groups:
+            if group.is_stuck and not group.involves_loop:  # A stall has a warning of its own.
+                place = group.blame.location.frame
+                if now > self._last_stuck_at.get(place, -inf) + _SECONDS_BETWEEN_WARNINGS:
+                    warn(group.warning())
+                self._last_stuck_at[place] = now
+
+    def _publish(self, groups: list[OpenGroup]) -> None:
+        status = {
+            "stepwatch_live": VERSION,
+            "worker": os.getpid(),
+            "hostname": self._pipeline.labeler.host_labels.get("hostname"),
+            "open": [group.as_json() for group in groups],
+        }
+        # The store reports a full disk or a missing directory, and the next second tries again.
+        with suppress(OSError):
+            if bulletins := self._pipeline.store.bulletins():
+                bulletins.post_status(json.dumps(status).encode())
+        with suppress(OSError):
+            self._publish_sample()
+
+    def _publish_sample(self) -> None:
+        store, period_id = self._pipeline.store, self._period_id
+        period_is_over = monotonic() >= self._period_began_at + PERIOD_SECONDS
+        with store.lock:
+            weighted = self._sample.weighted() if self._has_new_requests else []
+            self._has_new_requests = False
+            if period_is_over:
+                self._sample, self._period_id = RequestSample(self._chance), secrets.token_hex(8)
+                self._period_began_at = monotonic()
+        for kept, _ in weighted:
+            if kept.record and kept.record.outcome == "ok":  # It has a record only the first time.
+                self._open.learn(kept.record.route, kept.record.duration)
+        lines = "".join(kept.line(weight) for kept, weight in weighted)
+        if bulletins := store.bulletins():
+            if lines:
+                bulletins.post_recent(period_id, gzip.compress(lines.encode(), 1))
+            if period_is_over:
+                bulletins.remove_older_than(KEPT_SECONDS)

@@ -1,0 +1,3 @@
+from report.conftest import report, save
+
+__all__ = ["report", "save"]

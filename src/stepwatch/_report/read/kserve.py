@@ -73,12 +73,11 @@ class KServeLog:
 
     def _take_waiting(self, worker: str | None, seconds: float) -> LoggedRequest | None:
         """Take the worker's request whose steps fill most of `seconds`, without exceeding it."""
-        fits = [
-            (request.total, index)
-            for index, request in enumerate(self._waiting)
-            if request.worker == worker and request.total <= seconds
-        ]
-        return self._waiting.pop(max(fits)[1]) if fits else None
+        best, longest = None, 0.0
+        for index, request in enumerate(self._waiting):
+            if request.worker == worker and longest <= request.total <= seconds:
+                best, longest = index, request.total
+        return None if best is None else self._waiting.pop(best)
 
     def _add(self, request: LoggedRequest) -> bool:
         if is_wanted := self._selection.takes(request.arrived_at):

@@ -145,21 +145,25 @@ class LineReader:
                 used = True
             elif (message := self._wrapped_message(entry)) is not None:
                 used |= self._read_line(message)
-        if line.find("postprocess_ms:", prefix_start) >= 0:
+        # The lines that complete a server's records are looked for last, which saves time.
+        rest = line[prefix_start:]
+        if "postprocess_ms:" in rest:
             raise ValueError("a latency line without its start")
-        return self._read_other_line(line[prefix_start:]) or used
+        if TIMING_LINE_START in rest:
+            return ("'time:cpu'" not in rest and self._read_timing_line(rest)) or used
+        return ("Waiting" in rest and self._read_job_line(rest)) or used
 
-    def _read_other_line(self, line: str) -> bool:
-        """Read the lines that complete a server's records. Searching for them last saves time."""
-        if TIMING_LINE_START in line and "'time:cpu'" not in line:
-            prefix, _, text = line.partition(TIMING_LINE_START)
-            if not _ends_inside_app_value(prefix):
-                return self._kserve.read_timing_line(text, _process_in(prefix), time_in(prefix))
-        elif "Waiting" in line:
-            prefix, found, text = " ".join(line.split()).partition(JOB_LINE_START)
-            if found and not _ends_inside_app_value(prefix):
-                return self._is_left_out(prefix) or self._torchserve.read_job_line(prefix, text)
-        return False
+    def _read_timing_line(self, line: str) -> bool:
+        prefix, _, text = line.partition(TIMING_LINE_START)
+        if _ends_inside_app_value(prefix):
+            return False
+        return self._kserve.read_timing_line(text, *_process_and_time(prefix))
+
+    def _read_job_line(self, line: str) -> bool:
+        prefix, found, text = " ".join(line.split()).partition(JOB_LINE_START)
+        if not found or _ends_inside_app_value(prefix):
+            return False
+        return self._is_left_out(prefix) or self._torchserve.read_job_line(prefix, text)
 
     def _is_left_out(self, prefix: str) -> bool:
         """Tell whether the time in a line's prefix is outside the period that was asked for."""
@@ -178,9 +182,8 @@ class LineReader:
             return False
         request = parse_latency_line(text)
         if prefix:
-            ended_at = time_in(prefix)
+            request.worker, ended_at = _process_and_time(prefix)
             request.arrived_at = ended_at and ended_at - request.total
-            request.worker = _process_in(prefix)
         if not request.outcome:
             self._kserve.add_latency_line(request)
         elif self.selection.takes(request.arrived_at):
@@ -239,8 +242,9 @@ class SplitReader(LineReader):
         super().read(source_name, self.later.read_and_pass_on(source_name, lines))
 
 
-def _process_in(prefix: str) -> str | None:
-    return process[1] if (process := _find_process(prefix)) else None
+def _process_and_time(prefix: str) -> tuple[str | None, float | None]:
+    process = _find_process(prefix)
+    return process[1] if process else None, time_in(prefix)
 
 
 def _ends_inside_app_value(prefix: str) -> bool:

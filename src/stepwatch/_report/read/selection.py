@@ -45,9 +45,12 @@ def parse_moment(text: str) -> float:
 def time_in(prefix: str) -> float | None:
     """Return the Unix time in the text before a line's record. One with no zone is local."""
     if timestamp := _find_timestamp(prefix):
-        with suppress(ValueError):
-            if 1971 <= (moment := datetime.fromisoformat(timestamp[0])).year < 2900:
-                return moment.timestamp()
+        try:
+            moment = datetime.fromisoformat(timestamp[0])
+        except ValueError:
+            return None
+        if 1971 <= moment.year < 2900:
+            return moment.timestamp()
     return None
 
 

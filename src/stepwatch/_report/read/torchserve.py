@@ -90,6 +90,9 @@ class TorchServeLogs:
 
     def read_line(self, prefix: str, text: str) -> bool:
         """Add a line, split before the metric's name. Tell whether the report has a use for it."""
+        is_queue_time = text.startswith(_QUEUE_TIME)
+        if not (is_queue_time or "ModelName:" in text or "model_name:" in text):
+            return False
         if prefix.endswith("[METRICS]"):
             channel = Channel.WORKER_OUTPUT
             if self._is_repeat(prefix, text):
@@ -98,7 +101,7 @@ class TorchServeLogs:
             channel = Channel.CONSOLE
         else:
             channel = Channel.METRICS_FILES
-        if text.startswith(_QUEUE_TIME) and self._has_latencies(channel):
+        if is_queue_time and self._has_latencies(channel):
             return False
         metric = _parse(text, channel)
         if metric is None:

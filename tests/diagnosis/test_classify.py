@@ -275,6 +275,12 @@ def test_code_on_the_loop_needs_the_gil_only_if_the_sampler_had_to_wait_for_it(s
     assert needs(taken) == {(kind, None, "f"): 1 for kind in kinds}
 
 
+def test_a_request_that_fans_out_needs_a_slot_for_each_of_its_tasks():
+    tasks = [task("rerank", holds={SITE})] * 2
+    taken = snapshot(tasks=tasks, whole={"resources": {SITE: SLOTS}})
+    assert needs(taken) == {("semaphore", 2, "rerank"): 2}
+
+
 def test_needs_count_native_threads_and_leave_out_waits_for_a_core():
     worker = thread("runnable", "f", pool="anyio", cpu_rate=0.5, core_wait_share=0.5)
     whole = {"native_cpu_rate": 1.5, "resources": {SITE: SLOTS}}

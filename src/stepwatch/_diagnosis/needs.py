@@ -67,7 +67,7 @@ def request_uses(
         *request.tasks,
         *(snapshot.threads[ident] for ident in request.threads),
     ]
-    for site in {site for part in parts for site in part.holds if site != part.waiting.site}:
+    for site in (site for part in parts for site in part.holds if site != part.waiting.site):
         if resource := snapshot.resources.get(site):
             name = f"{resource.file}:{resource.line}"
             uses += [

@@ -160,8 +160,8 @@ def _change(found: Fix, capacity: Capacity | None) -> str:
         case FixKind.AWAY_FROM_RIVALS if capacity:
             used, allowed = capacity.load.cores_used or 0.0, capacity.load.demand.setup.cores
             return (
-                f"Other processes take the cores: this server gets {used:.1f} of {number(allowed)}. "
-                "Move them away, or add cores."
+                f"Other processes take the cores: this server gets {used:.1f} of "
+                f"{number(allowed)}. Move them away, or add cores."
             )
         case FixKind.HOLD_LESS if found.resource and capacity:
             held = resource(found.resource, capacity)

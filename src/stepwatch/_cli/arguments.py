@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="the period that --watch shows (default: 60)",
     )
-    _add_shared_options(report, "'p95>200ms' or 'predict.mean>50ms'")
+    _add_shared_options(report, "'p95>200ms', 'errors>1%%' or 'capacity<100/s'")
     return parser
 
 
@@ -108,7 +108,9 @@ def _add_compare(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--versions", nargs=2, metavar=("OLD", "NEW"), help="the model versions to compare")
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--html", metavar="FILE", help="also write the comparison as one self-contained page")
-    _add_shared_options(compare, "'p95>+5%%', 'predict.mean>+2ms' or 'p99>1s'")
+    _add_shared_options(
+        compare, "'p95>+5%%', 'predict.mean>+2ms', 'errors>1%%' or 'capacity<-10%%'"
+    )
 
 
 def _add_shared_options(command: argparse.ArgumentParser, example_limits: str) -> None:

@@ -67,8 +67,75 @@ def test_a_limit_that_cannot_be_checked_does_not_pass(run, compare, recorded):
     assert "takes stepwatch compare" in compare.error(few, "--fail-if", "p50>+5%", command="report")
     means = recorded / "torchserve-metrics.txt"
     assert "no percentiles" in compare.error(means, "--fail-if", "p50>1s", command="report")
+    assert "how its requests ended" in compare.error(means, "--fail-if=errors>1%", command="report")
+    assert "takes diagnosis" in compare.error(few, few, "--fail-if", "capacity<-10%")
     with_request = few, "--fail-if", "p50>1s", "--request", "req-1"
     assert "does not go with" in compare.error(*with_request, command="report")
+
+
+def outcomes(outcome, every, count=1000):
+    """Return lines of which every so many fail, and fast."""
+    return log(
+        *(line(ms=50) if n % every else line(ms=1, outcome=outcome) for n in range(1, count + 1))
+    )
+
+
+def test_limits_on_the_error_rate(compare, save):
+    sides = save(outcomes("error", every=200), "before"), save(outcomes("error", every=10))
+    expected = {
+        "errors>1%": FAILED,
+        "errors>10%": UNCLEAR,
+        "errors>15%": WITHIN,
+        "errors>+5%": FAILED,
+        "errors>+12%": WITHIN,
+        " Error Rate >= 1 % ": FAILED,
+        "error_rate>0%": FAILED,
+    }
+    assert {limit: compare.limit(limit, *sides) for limit in expected} == expected
+    assert compare.limit("errors>+0%", *reversed(sides)) == WITHIN
+    assert compare.limit("errors>1%", sides[1], command="report") == FAILED
+    assert "It is 10%, and at least 8.55%." in compare.run(*sides, "--fail-if", "errors>1%")[1]
+
+
+@pytest.mark.parametrize("count", [3, 50])
+def test_a_build_that_fails_every_request_fast(compare, save, count):
+    before = save(outcomes("error", 999, 50), "before")
+    assert compare.limit("errors>1%", before, save(outcomes("error", 1, count))) == FAILED
+    assert compare.limit("errors>+1%", before, save(outcomes("error", 1, count))) == FAILED
+    assert compare.limit("failures>1%", before, save(outcomes("client_error", 1, count))) == FAILED
+    assert compare.limit("errors>0%", before, before) == UNCLEAR
+
+
+def test_limits_on_capacity(compare, save):
+    def side(ms):
+        keys = {
+            "needs": [{"kind": "event_loop", "seconds": ms / 1000}],
+            "server": {"workers": 1, "cores": 2.0, "native_threads": {}, "lacks_nodelay": False},
+        }
+        return save(
+            log(*(line(cause("blocked", ms), at=n / 5, **keys) for n in range(300))), str(ms)
+        )
+
+    sides = side(10), side(20)
+    model = compare.model(*sides)
+    capacities = [
+        model[each]["capacity"]["max_requests_per_second"] for each in ("before", "after")
+    ]
+    assert capacities == pytest.approx([100, 50])
+    assert "capacity, estimated 100 50 -50 -50%" in compare.run(*sides)[1]
+    expected = {
+        "capacity<-10%": FAILED,
+        "capacity<-50%": UNCLEAR,
+        "capacity<-70%": WITHIN,
+        "capacity<-20/s": FAILED,
+        "capacity<80/s": FAILED,
+        "Capacity < 80": FAILED,
+        "capacity<30rps": WITHIN,
+    }
+    assert {limit: compare.limit(limit, *sides) for limit in expected} == expected
+    assert compare.limit("capacity<-10%", *reversed(sides)) == WITHIN
+    assert compare.limit("capacity<80/s", sides[1], command="report") == FAILED
+    assert "It is 50/s, and at most 57.2/s." in compare.run(*sides, "--fail-if", "capacity<80")[1]
 
 
 @pytest.mark.parametrize(
@@ -77,6 +144,11 @@ def test_a_limit_that_cannot_be_checked_does_not_pass(run, compare, recorded):
         ("p95", "Put it in quotes"),
         ("p95>200", "needs a unit"),
         ("p95>+5", "needs a unit"),
+        *((each, "Write 'errors>1%'") for each in ("errors>1", "errors<1%", "errors>5ms")),
+        ("errors>100%", "could never fail"),
+        ("capacity>100/s", "Write 'capacity<100/s'"),
+        ("capacity<10%", "as in 'capacity<-10%'"),
+        ("errors>1%,p95>1s", "its own --fail-if"),
         ("p0>1s", "above 0"),
         ("p95>1min", "needs a unit"),
         ("'p95>+5%'", "quotes have become part"),

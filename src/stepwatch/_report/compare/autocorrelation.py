@@ -33,13 +33,13 @@ def measured(values: Floats, weights: Floats) -> tuple[Autocorrelation, Autocorr
 
     Outliers dominate the first but hardly move a quantile, so the second also tries logarithms.
     """
-    of_values = _initial_positive_sequence(values, weights)
+    for_mean = of_values(values, weights)
     logarithms = np.log(np.maximum(values, MIN_SECONDS) / MIN_SECONDS)
-    return of_values, max(of_values, _initial_positive_sequence(logarithms, weights))
+    return for_mean, max(for_mean, of_values(logarithms, weights))
 
 
-def _initial_positive_sequence(values: Floats, weights: Floats) -> Autocorrelation:
-    """Estimate by Geyer's method, on the means of batches of consecutive values.
+def of_values(values: Floats, weights: Floats) -> Autocorrelation:
+    """Estimate by Geyer's initial positive sequence, on the means of batches of consecutive values.
 
     Their autocovariances are added up, two lags at a time, for as long as they are positive.
     """

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import sqrt
 from typing import NamedTuple
 
 from ..model.causes import CauseSite
 from ..model.notes import Caveat, Note, without_repeats
 from ..model.parts import OUTSIDE_STEPS, QUEUE, WAITS_BEFORE_APP, Part, is_step, order
+from ..model.table import FAILURES
 from ..model.times import QUANTILES
 from ..model.traffic import Extent, Traffic
 from .functions import FunctionKey, FunctionMatcher, representative_site
+from .proportions import difference_bounds, proportion
 from .side import Side, shows_loop_wait
 from .throughput import have_same_clients, mean_by_rate
 from .uncertainty import ChangeInterval, SampleStatistics, interval
@@ -23,7 +24,6 @@ RISE, FALL = 1, -1
 _MIN_RELATIVE_CHANGE, _MIN_SECONDS = 0.01, 1e-6  # A smaller change is never called clear.
 _MIN_FUNCTION_SHARE = 0.005  # Of the mean request. A function with less is not compared.
 _MAX_FUNCTIONS = 30  # Those whose time differs most.
-_Z_SCORE = 2.6  # For a two-sided test at `CONFIDENCE`.
 # A log with a longer autocorrelation time, and fewer effective requests, gets a note.
 _LONG_AUTOCORRELATION_TIME, _FEW_EFFECTIVE_REQUESTS = 5, 30
 
@@ -288,15 +288,12 @@ class Comparison:
         return changes
 
     def failure_shares(self) -> tuple[float, float] | None:
-        """Return the shares of requests that failed, if a two-proportion z-test finds a change."""
-        before, after = (side.traffic.outcomes for side in self.sides)
+        """Return the shares of requests that failed, if they clearly differ."""
+        before, after = (proportion(side.traffic, FAILURES) for side in self.sides)
         if not (before and after):
             return None
-        counts = [sum(each.values()) or 1 for each in (before, after)]
-        first, second = 1 - before.get("ok", 0) / counts[0], 1 - after.get("ok", 0) / counts[1]
-        pooled = (first * counts[0] + second * counts[1]) / sum(counts)
-        standard_error = sqrt(pooled * (1 - pooled) * (1 / counts[0] + 1 / counts[1]))
-        return (first, second) if abs(second - first) > _Z_SCORE * standard_error else None
+        low, high = difference_bounds(before, after, ALPHA)
+        return (before.share, after.share) if low > 0 or high < 0 else None
 
     def notes(self) -> list[Note]:
         """Return what the reader must know of how the two sides were made comparable."""

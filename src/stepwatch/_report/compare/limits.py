@@ -1,20 +1,26 @@
 """Judges whether the data show that a limit of `--fail-if` is passed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from enum import Enum, auto
+from math import sqrt
+from statistics import NormalDist
 from typing import NamedTuple
 
 from ..errors import CommandError
 from ..model.causes import CAUSES
-from ..model.limit import TimeLimit
+from ..model.limit import FailLimit
 from ..model.parts import Part, Phase
+from ..model.table import FAILURES
 from ..model.traffic import Extent, Traffic
 from .comparison import ALPHA, FALL, RISE, Comparison, SamplePair
+from .proportions import difference_bounds, proportion
 from .side import Side
-from .uncertainty import SampleStatistics, constant, requests_needed
+from .uncertainty import MIN_REQUESTS, SampleStatistics, constant, requests_needed
 
 _LIMIT_ALPHA = 0.05  # The chance that a figure which is just at its limit is taken to be past it.
+_OUTCOMES = {"error": ("error",), "failure": FAILURES}
+_CAPACITY_MARGIN = 0.05  # Capacity is inferred, so a part of its error never averages out.
 
 
 class Obstacle(Enum):
@@ -22,6 +28,8 @@ class Obstacle(Enum):
 
     NO_PERCENTILES = auto()
     TOO_FEW_REQUESTS = auto()
+    NO_OUTCOMES = auto()
+    NO_CAPACITY = auto()
     ON_ONE_SIDE = auto()
     WAIT_MOVED_IN = auto()
     WAIT_MOVED_OUT = auto()
@@ -31,17 +39,17 @@ class Obstacle(Enum):
 class LimitCheck(NamedTuple):
     """What one limit found for one model. The figures are in the unit of the limit's amount."""
 
-    limit: TimeLimit
+    limit: FailLimit
     traffic: Traffic
     result: str
     """One of "failed", "within", "unclear" and "no_data"."""
     estimate: float | None = None
     bound: float | None = None
-    """The least that the figure can be if it failed, and the most if it is within the limit."""
+    """The end of the figure's interval that is nearest to the limit, unless that is unclear."""
     obstacle: Obstacle | None = None
 
 
-def check_comparisons(limits: list[TimeLimit], comparisons: list[Comparison]) -> list[LimitCheck]:
+def check_comparisons(limits: list[FailLimit], comparisons: list[Comparison]) -> list[LimitCheck]:
     """Hold each comparison to each limit that applies to it."""
     applying = list(_applying(limits, [each.after for each in comparisons]))
     # Bonferroni's correction: each check is another chance of a false failure.
@@ -49,12 +57,12 @@ def check_comparisons(limits: list[TimeLimit], comparisons: list[Comparison]) ->
     return [
         _check_change(limit, comparisons[index], alpha)
         if limit.is_change
-        else _check_time(limit, comparisons[index].after)
+        else _check_side(limit, comparisons[index].after)
         for limit, index in applying
     ]
 
 
-def check_traffic(limits: list[TimeLimit], models: list[Traffic]) -> list[LimitCheck]:
+def check_traffic(limits: list[FailLimit], models: list[Traffic]) -> list[LimitCheck]:
     """Hold each model of a report to each limit that applies to it."""
     for limit in limits:
         if limit.is_change:
@@ -63,10 +71,10 @@ def check_traffic(limits: list[TimeLimit], models: list[Traffic]) -> list[LimitC
                 "limits such as 'p95>200ms'."
             )
     sides = [Side(traffic) for traffic in models if traffic.requests]
-    return [_check_time(limit, sides[index]) for limit, index in _applying(limits, sides)]
+    return [_check_side(limit, sides[index]) for limit, index in _applying(limits, sides)]
 
 
-def _applying(limits: list[TimeLimit], sides: list[Side]) -> Iterator[tuple[TimeLimit, int]]:
+def _applying(limits: list[FailLimit], sides: list[Side]) -> Iterator[tuple[FailLimit, int]]:
     """Yield each limit with the index of each side that has its target."""
     for limit in dict.fromkeys(limits):
         indexes = [index for index, side in enumerate(sides) if _has_target(side, limit)]
@@ -87,19 +95,19 @@ def _parts(side: Side) -> dict[str, Part]:
     return phases | {str(part): part for part in side.parts}
 
 
-def _has_target(side: Side, limit: TimeLimit) -> bool:
+def _has_target(side: Side, limit: FailLimit) -> bool:
     if limit.target in (None, "total") or limit.target in _parts(side):
         return True
     return bool(side.causes) and limit.target in CAUSES  # A cause with no time counts too.
 
 
-def _target_times(side: Side, limit: TimeLimit) -> SampleStatistics:
+def _target_times(side: Side, limit: FailLimit) -> SampleStatistics:
     if part := _parts(side).get(limit.target or ""):
         return side.durations(part)
     return side.cause(limit.target) if limit.target in CAUSES else side.whole(Extent.TOTAL)
 
 
-def _target_pair(comparison: Comparison, limit: TimeLimit) -> SamplePair | None:
+def _target_pair(comparison: Comparison, limit: FailLimit) -> SamplePair | None:
     if part := _parts(comparison.after).get(limit.target or ""):
         is_new = part not in comparison.before.parts and part in comparison.parts
         if is_new and limit.quantile is None:
@@ -110,7 +118,75 @@ def _target_pair(comparison: Comparison, limit: TimeLimit) -> SamplePair | None:
     return comparison.whole
 
 
-def _check_time(limit: TimeLimit, side: Side) -> LimitCheck:
+def _check_side(limit: FailLimit, side: Side) -> LimitCheck:
+    if limit.figure == "time":
+        return _check_time(limit, side)
+    return (
+        _check_capacity(limit, [side])
+        if limit.figure == "capacity"
+        else _check_share(limit, [side])
+    )
+
+
+def _check_change(limit: FailLimit, comparison: Comparison, alpha: float) -> LimitCheck:
+    """`alpha` is the risk at which a figure must have changed at all, for the limit to fail."""
+    if limit.figure == "time":
+        return _check_time_change(limit, comparison, alpha)
+    if limit.figure == "capacity":
+        return _check_capacity(limit, comparison.sides)
+    return _check_share(limit, comparison.sides, alpha)
+
+
+def _check_share(limit: FailLimit, sides: Sequence[Side], alpha: float = ALPHA) -> LimitCheck:
+    """Check the share of errors or failures of one side, or its rise between two."""
+    traffic = sides[-1].traffic
+    shares = [
+        share for side in sides if (share := proportion(side.traffic, _OUTCOMES[limit.figure]))
+    ]
+    if len(shares) < len(sides):
+        return LimitCheck(limit, traffic, "no_data", obstacle=Obstacle.NO_OUTCOMES)
+    if limit.is_change:
+        before, after = shares
+        estimate, (low, high) = (
+            after.share - before.share,
+            difference_bounds(before, after, _LIMIT_ALPHA),
+        )
+        is_clear = difference_bounds(before, after, alpha)[0] > 0
+    else:
+        estimate, (low, high), is_clear = shares[0].share, shares[0].bounds(_LIMIT_ALPHA), True
+    if low > limit.amount and is_clear:
+        return LimitCheck(limit, traffic, "failed", estimate, low)
+    if high <= limit.amount:
+        return LimitCheck(limit, traffic, "within", estimate, high)
+    if min(side.requests for side in sides) < MIN_REQUESTS:
+        return LimitCheck(limit, traffic, "no_data", obstacle=Obstacle.TOO_FEW_REQUESTS)
+    return LimitCheck(limit, traffic, "unclear", estimate)
+
+
+def _check_capacity(limit: FailLimit, sides: Sequence[Side]) -> LimitCheck:
+    """Check the capacity of one side, or its change between two."""
+    traffic = sides[-1].traffic
+    rates = [rate for side in sides if (rate := side.max_requests_per_second)]
+    if len(rates) < len(sides):
+        return LimitCheck(limit, traffic, "no_data", obstacle=Obstacle.NO_CAPACITY)
+    if min(side.requests for side in sides) < MIN_REQUESTS:
+        return LimitCheck(limit, traffic, "no_data", obstacle=Obstacle.TOO_FEW_REQUESTS)
+    # Capacity follows from the mean of a need, whose deviation is taken to be as large as it is.
+    relative_error = sqrt(sum(1 / side.requests for side in sides))
+    factor = 1 + _CAPACITY_MARGIN + NormalDist().inv_cdf(1 - _LIMIT_ALPHA) * relative_error
+    origin = rates[0] if limit.is_change else 0.0
+    estimate, low, high = (
+        (rates[-1] * each - origin) / (origin if limit.is_relative else 1)
+        for each in (1, 1 / factor, factor)
+    )
+    if high < limit.amount:
+        return LimitCheck(limit, traffic, "failed", estimate, high)
+    if low >= limit.amount:
+        return LimitCheck(limit, traffic, "within", estimate, low)
+    return LimitCheck(limit, traffic, "unclear", estimate)
+
+
+def _check_time(limit: FailLimit, side: Side) -> LimitCheck:
     traffic, pair = side.traffic, SamplePair(constant(limit.amount), _target_times(side, limit))
     if obstacle := _missing_data(pair, limit):
         return LimitCheck(limit, traffic, "no_data", obstacle=obstacle)
@@ -125,7 +201,7 @@ def _check_time(limit: TimeLimit, side: Side) -> LimitCheck:
     return LimitCheck(limit, traffic, "unclear", change.after, obstacle=obstacle)
 
 
-def _check_change(limit: TimeLimit, comparison: Comparison, alpha: float) -> LimitCheck:
+def _check_time_change(limit: FailLimit, comparison: Comparison, alpha: float) -> LimitCheck:
     traffic, pair = comparison.after.traffic, _target_pair(comparison, limit)
     if pair is None:
         return LimitCheck(limit, traffic, "no_data", obstacle=Obstacle.ON_ONE_SIDE)
@@ -145,7 +221,7 @@ def _check_change(limit: TimeLimit, comparison: Comparison, alpha: float) -> Lim
     return LimitCheck(limit, traffic, "unclear", estimate)
 
 
-def _missing_data(pair: SamplePair, limit: TimeLimit) -> Obstacle | None:
+def _missing_data(pair: SamplePair, limit: FailLimit) -> Obstacle | None:
     if limit.quantile is not None and not pair.has_quantiles:
         return Obstacle.NO_PERCENTILES
     if min(pair.before.count, pair.after.count) < requests_needed(limit.quantile):

@@ -7,6 +7,7 @@ from math import sqrt
 
 import numpy as np
 
+from ..findings.capacity import Capacity, capacity_of
 from ..model.causes import BEFORE_APP, WAITS, CauseSite
 from ..model.parts import BEFORE_STEPS, QUEUE, SERVER_QUEUE, WAITS_BEFORE_APP, Part, is_step
 from ..model.request import APP_SECONDS
@@ -48,7 +49,17 @@ class Side:
 
     @property
     def requests_per_second(self) -> float | None:
-        return self.throughput.requests_per_second if self.throughput else None
+        if self.throughput:
+            return self.throughput.requests_per_second
+        return self.capacity.requests_per_second if self.capacity else None
+
+    @cached_property
+    def capacity(self) -> Capacity | None:
+        return capacity_of(self.traffic)
+
+    @property
+    def max_requests_per_second(self) -> float | None:
+        return self.capacity.max_requests_per_second if self.capacity else None
 
     def seconds(self, *parts: Part) -> float:
         """Return what some parts add to the mean request."""

@@ -11,14 +11,12 @@ from math import log
 
 import numpy as np
 
+from ..model.idle import pauses
 from ..model.table import RequestTable
 from ..model.times import Floats, weighted_variance
 from . import autocorrelation
 from .uncertainty import MIN_REQUESTS, SampleStatistics
 
-# A time with no open request is a pause between runs if it has this share of the log, and is as
-# long as this many mean gaps between requests.
-_PAUSE_SHARE, _PAUSE_GAPS = 0.1, 20
 _MIN_CYCLES = 5  # Requests for each client. With fewer, a burst looks like a fixed number.
 # The variance of the number of open requests, over its mean. Random arrivals give 1 or more.
 _MAX_DISPERSION = 0.5
@@ -53,22 +51,14 @@ def throughput_of(table: RequestTable | None) -> Throughput | None:
     rows = table.rows[table.rows["arrived_at"].argsort()]
     if rows["arrived_at"][0] == rows["arrived_at"][-1]:
         return None
-    starts, weights = _without_pauses(rows["arrived_at"], rows["total"]), rows["weight"]
+    starts, weights = rows["arrived_at"] - rows["arrived_at"][0], rows["weight"]
+    starts[1:] -= pauses(starts, rows["total"], weights).cumsum()
     ends, requests = starts + rows["total"], float(weights.sum())
     open_requests = float(np.sum(rows["total"] * weights) / ends.max())
     if not open_requests:
         return None
     is_steady = requests >= _MIN_CYCLES * open_requests and _is_steady(starts, ends, weights)
     return Throughput(_gaps(ends, weights, open_requests), open_requests, is_steady)
-
-
-def _without_pauses(arrivals: Floats, seconds: Floats) -> Floats:
-    """Return the arrivals from 0 on, without pauses such as that between a trial and the load."""
-    starts = arrivals - arrivals[0]
-    idle = np.r_[0.0, starts[1:] - np.maximum.accumulate(starts + seconds)[:-1]]
-    is_pause = idle > starts[-1] * max(_PAUSE_SHARE, _PAUSE_GAPS / len(starts))
-    shifted: Floats = starts - np.cumsum(idle * is_pause)
-    return shifted
 
 
 def _is_steady(starts: Floats, ends: Floats, weights: Floats) -> bool:
@@ -95,7 +85,7 @@ def _gaps(ends: Floats, weights: Floats, open_requests: float) -> SampleStatisti
         np.arange(batches + 1) * size, np.r_[0, weights[order].cumsum()], np.r_[0, ends[order]]
     )
     means = np.diff(edges) / size
-    correlation, _ = autocorrelation.measured(means, np.ones(batches))
+    correlation = autocorrelation.of_values(means, np.ones(batches))
     return SampleStatistics(requests, float(means.mean()), float(means.var()) * size, correlation)
 
 

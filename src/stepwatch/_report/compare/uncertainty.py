@@ -1,6 +1,7 @@
-"""Confidence intervals for the change of a mean or a percentile. docs/compare.md has the method.
+"""Confidence intervals for the change of a mean or a percentile.
 
-Nothing here is random, so the same sources always give the same answer.
+docs/internals/compare.md has the method. Nothing here is random, so the same sources always give
+the same answer.
 """
 
 from collections.abc import Sequence

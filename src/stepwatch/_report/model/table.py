@@ -45,6 +45,7 @@ CELL = np.dtype(
     ]
 )
 OUTCOMES = ("ok", "client_error", "error", "cancelled", None)
+FAILURES = ("client_error", "error", "cancelled")
 # How much a line tells of why its request took its time.
 ONLY_TIMES, WITH_LOOP_LAG, WITH_CAUSES = DETAILS = range(3)
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..model.causes import BEFORE_APP, STALL_SECONDS, CauseBreakdown
+from ..model.idle import idle_seconds, pauses
 from ..model.needs import CPU, EVENT_LOOP, Demand, ServerLoad, ServerSetup
 from ..model.request import (
     APP_SECONDS,
@@ -22,7 +23,6 @@ from ..model.times import Floats
 
 _MEASURE = Quantity.MEASURE
 _MIN_REQUESTS, _MIN_SINCE_RESTART = 5, 20
-_MIN_PAUSE_SECONDS = 1.0  # A shorter time with no request in flight is part of the traffic.
 _RECENT_SECONDS = 60.0
 _MIN_BACKLOG_GROWTH = (
     0.03  # Seconds of latency for each second, which is arrivals over ends, less 1.
@@ -157,17 +157,8 @@ def _active_and_busy_seconds(
 ) -> tuple[float, float]:
     """Return the log's length without long pauses, and the time with any request in flight."""
     span = max(float((arrivals + totals).max() - arrivals[0]), 1e-6)
-    idle = _idle_gaps(arrivals, totals)
-    usual_gap = np.quantile(np.diff(arrivals), 0.9) if len(idle) else 0.0
-    # Where a row stands for several requests, the others came in the gaps between the rows.
-    unlisted_seconds = (np.average(weights, weights=weights) - 1) * span / weights.sum()
-    pauses = idle[idle > max(_MIN_PAUSE_SECONDS, 5 * usual_gap, 8 * unlisted_seconds)]
-    active = max(span - float(pauses.sum()), 1e-6)
-    return active, min(span - float(_idle_gaps(arrivals, totals * weights).sum()), active)
-
-
-def _idle_gaps(arrivals: Floats, lengths: Floats) -> Floats:
-    return np.maximum(arrivals[1:] - np.maximum.accumulate(arrivals + lengths)[:-1], 0.0)
+    active = max(span - float(pauses(arrivals, totals, weights).sum()), 1e-6)
+    return active, min(span - float(idle_seconds(arrivals, totals * weights).sum()), active)
 
 
 def _peak_rate(arrivals: Floats, weights: Floats, active_seconds: float) -> float:

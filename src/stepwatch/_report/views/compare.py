@@ -93,6 +93,8 @@ def _per_second_group(comparison: Comparison) -> list[TableRow]:
         rows.append(_rate_row(comparison.rate))
     elif any(rates):
         rows.append(TableRow(_per_second_cells("served", *rates)))
+    if any(capacities := [side.max_requests_per_second for side in comparison.sides]):
+        rows.append(TableRow(_per_second_cells("capacity, estimated", *capacities)))
     return [TableRow(["requests a second"], "muted"), *rows] if rows else []
 
 

@@ -9,7 +9,7 @@ from ..compare.verdict import find_change_verdict
 from ..model.parts import Part
 from ..wording import compare as wording
 from ..wording import notes
-from .report_json import check_json, code_json, identity_json, part_json
+from .report_json import capacity_json, check_json, code_json, identity_json, part_json
 
 VERSION = 1
 
@@ -36,6 +36,7 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
             "requests": side.traffic.requests,
             "outcomes": side.traffic.outcomes,
             "requests_per_second": side.requests_per_second,
+            "capacity": side.capacity and capacity_json(side.capacity),
         }
         for side in comparison.sides
     )

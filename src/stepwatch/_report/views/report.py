@@ -36,6 +36,7 @@ from .document import (
     Tone,
 )
 from .flame_graph import flame_graph
+from .incidents import incident_paragraphs
 from .open_requests import how_to_see_more, open_section
 
 _TIME_COLUMNS = [TableColumn(name) for name in ("mean", *QUANTILES)]
@@ -110,6 +111,7 @@ def _section(findings: Findings, own_notes: list[str]) -> Iterator[Paragraph | T
             "tail-verdict",
             "alarm" if tail.alarm else "strong",
         )
+    yield from incident_paragraphs(traffic)
     if findings.capacity:
         yield from _capacity(findings, findings.capacity, sentences)
     if traffic.causes and (causes := traffic.causes.mean.shares()):

@@ -1,8 +1,10 @@
 """The report as JSON. docs/reference/formats.md lists the fields."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
+from ..compare.incidents import Contrast, Incident, find_incidents
 from ..compare.limits import LimitCheck
 from ..findings import Findings
 from ..findings.capacity import Capacity
@@ -10,6 +12,7 @@ from ..findings.fixes import Fix
 from ..findings.sizes import SizeEffect
 from ..findings.tail import TailVerdict
 from ..findings.verdict import Verdict
+from ..formatting import date_and_time
 from ..model.causes import CauseShare, CauseSite, LoggedCause
 from ..model.parts import Part, Phase
 from ..model.request import OUTPUT_TIMES, LoggedRequest
@@ -17,6 +20,7 @@ from ..model.times import QUANTILES, Times
 from ..model.traffic import Outputs, Tail, Traffic
 from ..wording import capacity as capacity_wording
 from ..wording import compare as compare_wording
+from ..wording import incidents as incident_wording
 from ..wording import notes, terms
 from ..wording import report as wording
 
@@ -34,7 +38,7 @@ def model_json(findings: Findings) -> dict[str, Any]:
         "group": traffic.group and dict([traffic.group]),
         "verdict": _verdict_json(findings.verdict, wording.verdict(findings)),
         "causes": _causes_json(traffic.causes.mean.shares() if traffic.causes else []),
-        "capacity": findings.capacity and _capacity_json(findings.capacity),
+        "capacity": findings.capacity and capacity_json(findings.capacity),
         "fixes": [_fix_json(fix, findings.capacity) for fix in findings.fixes],
         "source": traffic.source.name,
         "requests": traffic.requests,
@@ -54,6 +58,7 @@ def model_json(findings: Findings) -> dict[str, Any]:
         "tail": traffic.tail
         and findings.tail
         and _tail_json(traffic.tail, findings.tail, findings),
+        "periods": list(map(_period_json, find_incidents(traffic))),
         "slowest": list(map(request_json, traffic.slowest)),
         "notes": list(map(notes.sentence, traffic.notes)),
     }
@@ -115,7 +120,7 @@ def _verdict_json(verdict: Verdict | TailVerdict, sentence: str) -> dict[str, An
     }
 
 
-def _capacity_json(capacity: Capacity) -> dict[str, Any]:
+def capacity_json(capacity: Capacity) -> dict[str, Any]:
     bound, code, target, setup = (
         capacity.bound,
         capacity.code,
@@ -203,6 +208,26 @@ def _tail_json(tail: Tail, verdict: TailVerdict, findings: Findings) -> dict[str
             {**part_json(part), "median_seconds": typical, "slowest_seconds": slowest}
             for part, (typical, slowest) in tail.parts.items()
         ],
+    }
+
+
+def _period_json(incident: Incident) -> dict[str, Any]:
+    def figures(contrast: Contrast | None) -> dict[str, float] | None:
+        return contrast._asdict() if contrast else None
+
+    part, cause, value = incident.part, incident.cause, incident.value
+    return {
+        "since": date_and_time(incident.period.start),
+        "until": date_and_time(ceil(incident.period.end)),
+        "requests": incident.requests,
+        "sentence": incident_wording.incident(incident),
+        "mean_seconds": figures(incident.mean),
+        "failure_share": figures(incident.failures),
+        "requests_per_second": figures(incident.rate),
+        "part": part and {**part_json(part[0]), "mean_seconds": figures(part[1])},
+        "cause": cause
+        and {"cause": cause[0].cause, **code_json(cause[0]), "mean_seconds": figures(cause[1])},
+        "value": value and {"name": value[0], "median": figures(value[1])},
     }
 
 

@@ -19,6 +19,11 @@ _EXTENTS = {Extent.IN_APP: " in the app", Extent.IN_STEPS: " of all steps"}
 _RESULTS = {"failed": "FAILED", "within": "Within", "unclear": "Unclear", "no_data": "Not checked"}
 _OBSTACLES = {
     Obstacle.NO_PERCENTILES: "The source has no percentiles for this. Limit the mean.",
+    Obstacle.NO_OUTCOMES: "A source does not tell how its requests ended.",
+    Obstacle.NO_CAPACITY: (
+        "A source does not tell the capacity. That takes diagnosis, and a known size for whatever "
+        "requests wait for."
+    ),
     Obstacle.ON_ONE_SIDE: "The two sides do not both have these times.",
     Obstacle.WAIT_MOVED_IN: (
         "A wait that a blocked event loop kept outside the app has moved into this time."
@@ -208,6 +213,11 @@ def check_reason(found: LimitCheck) -> str:
     def figure(value: float) -> str:
         if limit.is_relative:
             return signed_percent(value)
+        sign = ("-" if value < 0 else "+") * limit.is_change
+        if limit.figure == "capacity":
+            return f"{sign}{number(abs(value))}/s"
+        if limit.figure != "time":
+            return f"{sign}{number(100 * abs(value))}%" + " of all requests" * limit.is_change
         return signed_duration(value) if limit.is_change else duration(value)
 
     opening = "The change is" if limit.is_change else "It is"
@@ -216,7 +226,8 @@ def check_reason(found: LimitCheck) -> str:
         reason = f"{opening} {estimate}, but the" if estimate else "The"
         reason += " data do not show on which side of the limit the truth lies."
     else:
-        bound = f"at {'least' if found.result == 'failed' else 'most'} {figure(found.bound)}"
+        is_lower_bound = (found.result == "failed") != (limit.figure == "capacity")
+        bound = f"at {'least' if is_lower_bound else 'most'} {figure(found.bound)}"
         reason = f"{opening} {estimate}, and {bound}." if estimate else f"{opening} {bound}."
     if found.obstacle is Obstacle.LOOP_WAS_HELD:
         reason += " But the event loop was held, so clients may have waited longer."

@@ -52,6 +52,11 @@ def unsampled(ms, **keys):
     return line(ms=ms, weight=0, causes=[], server_queue_seconds=0, **keys)
 
 
+def server(**facts):
+    defaults = {"workers": 1, "cores": 2.0, "native_threads": {}, "throttled_share": 0.0}
+    return defaults | {"lacks_nodelay": False} | facts
+
+
 def log(*lines):
     return "".join(json.dumps(each) + "\n" for each in lines)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from report.diagnosed import cause, line, log
+from report.diagnosed import cause, line, log, server
 
 FAILED, WITHIN, UNCLEAR = (3, "failed"), (0, "within"), (0, "unclear")
 
@@ -108,10 +108,7 @@ def test_a_build_that_fails_every_request_fast(compare, save, count):
 
 def test_limits_on_capacity(compare, save):
     def side(ms):
-        keys = {
-            "needs": [{"kind": "event_loop", "seconds": ms / 1000}],
-            "server": {"workers": 1, "cores": 2.0, "native_threads": {}, "lacks_nodelay": False},
-        }
+        keys = {"needs": [{"kind": "event_loop", "seconds": ms / 1000}], "server": server()}
         return save(
             log(*(line(cause("blocked", ms), at=n / 5, **keys) for n in range(300))), str(ms)
         )

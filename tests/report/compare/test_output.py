@@ -2,14 +2,16 @@
 
 import re
 import shlex
+from datetime import date, datetime, time
 
 import pytest
 from pytest import approx  # noqa: PT013
 
-from report.diagnosed import cause, line, log
+from report.diagnosed import cause, line, log, server
 from support import ROOT
 
 MANUAL = (ROOT / "docs" / "compare.md").read_text()
+JSON_FIELDS = (ROOT / "docs" / "compare-json.md").read_text()
 
 
 @pytest.fixture
@@ -45,7 +47,7 @@ def test_the_json(compare, sides):
 
 def test_the_manual_has_every_field_of_the_json(compare, sides):
     _, out, _ = compare.run("--json", "--fail-if", "p95>+5%", *sides)
-    assert {key for key in re.findall(r'"(\w+)":', out) if f"`{key}`" not in MANUAL} == set()
+    assert {key for key in re.findall(r'"(\w+)":', out) if f"`{key}`" not in JSON_FIELDS} == set()
 
 
 def test_the_manuals_commands_run(compare, run, save, tmp_path, monkeypatch):
@@ -54,6 +56,10 @@ def test_the_manuals_commands_run(compare, run, save, tmp_path, monkeypatch):
         paths["scrape"].rename(tmp_path / f"{name}.prom")
         save(paths["json"].read_bytes(), f"{name}.jsonl")
     save(b"".join(paths["json"].read_bytes() for paths in sides.values()), "canary.jsonl")
+    today = datetime.combine(date.today(), time(14, 29)).timestamp() - 1e9
+    steps = [{"predict": 20 if at < 60 else 30} for at in range(120)]
+    lines = (line(ms=each["predict"], steps=each, at=today + at) for at, each in enumerate(steps))
+    save(log(*lines), "requests.jsonl")
     monkeypatch.chdir(tmp_path)
     commands = re.findall(r"(?m)^stepwatch compare (.*)", MANUAL)
     results = [compare.run(*shlex.split(each)) for each in commands]
@@ -62,14 +68,20 @@ def test_the_manuals_commands_run(compare, run, save, tmp_path, monkeypatch):
 
 
 def test_the_manuals_limits_mean_what_it_says(compare, save):
-    def side(ms, gc):
-        causes = cause("running", ms), cause("gc", gc)
-        return save(log(*[line(*causes, steps={"predict": ms})] * 200), str(ms))
+    def side(ms, gc, outcome):
+        causes = cause("running", ms / 2), cause("gc", gc)
+        keys = {
+            "needs": [{"kind": "event_loop", "seconds": ms / 1000}],
+            "server": server(),
+            "outcome": outcome,
+        }
+        lines = (line(*causes, steps={"predict": ms / 2}, at=3 * n, **keys) for n in range(400))
+        return save(log(*lines), str(ms))
 
-    fast, slow = side(20, gc=1), side(1100, gc=9)
+    fast, slow = side(5, gc=1, outcome="ok"), side(2200, gc=9, outcome="error")
     limits = re.findall(r"(?m)^\| `'(.*?)'`", MANUAL)
-    assert [compare.limit(each, fast, slow) for each in limits] == [(3, "failed")] * 5
-    assert [compare.limit(each, slow, fast) for each in limits] == [(0, "within")] * 5
+    assert [compare.limit(each, fast, slow) for each in limits] == [(3, "failed")] * 10
+    assert [compare.limit(each, slow, fast) for each in limits] == [(0, "within")] * 10
 
 
 def test_json_has_no_infinity(compare, save):

@@ -7,7 +7,7 @@ from math import log as ln
 import pytest
 from pytest import approx  # noqa: PT013
 
-from report.diagnosed import FORWARD, MODEL, cause, line, log, sample, scrape, unsampled
+from report.diagnosed import FORWARD, MODEL, cause, line, log, sample, scrape, server, unsampled
 
 CODE = {"function": "forward", "file": "model.py", "line": 41, "in_app": True}
 SLOTS = {"kind": "semaphore", "slots": 2, "function": "serve", "file": "app.py", "line": 7}
@@ -15,11 +15,6 @@ SLOTS = {"kind": "semaphore", "slots": 2, "function": "serve", "file": "app.py",
 
 def need(kind, ms, **fields):
     return {"kind": kind, "seconds": ms / 1000, **CODE, **fields}
-
-
-def server(**facts):
-    defaults = {"workers": 1, "cores": 2.0, "native_threads": {}, "throttled_share": 0.0}
-    return defaults | {"lacks_nodelay": False} | facts
 
 
 def steady(causes, needs, rate, count=200, keys=(), **facts):

@@ -62,7 +62,7 @@ def find_periods(table: RequestTable) -> list[Period]:
     served = rows[~has_failed]  # A request that fails fast says nothing of speed.
     found = [
         *_unusual(served, np.log(np.maximum(served["total"], MIN_SECONDS))),
-        *_unusual(rows, _FAILURE_WEIGHT * has_failed),
+        *_unusual(rows, np.where(has_failed, _FAILURE_WEIGHT, 0.0)),
     ]
     periods: list[Period] = []
     for period in sorted(found):

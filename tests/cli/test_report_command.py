@@ -355,4 +355,5 @@ def test_the_manual_names_every_option(capsys):
     with pytest.raises(SystemExit):
         main(["report", "--help"])
     options = set(re.findall(r"--[\w-]+", capsys.readouterr().out)) - {"--help"}
-    assert options == set(re.findall(r"\| `(--[\w-]+)", (ROOT / "docs" / "report.md").read_text()))
+    manual = (ROOT / "docs" / "reference" / "commands.md").read_text()
+    assert options == set(re.findall(r"\| `(--[\w-]+)", manual))

@@ -1,4 +1,4 @@
-"""Finds the value that explains a tail, such as `words`. docs/report.md states the rules."""
+"""Finds the value that explains a tail, such as `words`. See docs/internals/report.md."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Decides what holds a model's requests up. docs/report.md states the rules."""
+"""Decides what holds a model's requests up. docs/internals/report.md states the rules."""
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto

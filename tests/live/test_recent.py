@@ -1,6 +1,7 @@
 """The sample of recent requests, as the report reads it."""
 
 import gc
+import gzip
 import json
 import random
 import weakref
@@ -9,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 
+from stepwatch import configure
 from stepwatch._core.records import (
     CauseRecord,
     Labels,
@@ -129,3 +131,22 @@ def test_no_span_is_kept_alive():
     del span, step, request
     gc.collect()
     assert (reference(), len(sample.weighted())) == (None, 1)
+
+
+def test_a_flood_of_quick_requests_is_thinned_without_losing_the_others():
+    with configure(diagnose=True) as recorder:
+        publisher, slow, failed = (
+            recorder._publisher,
+            record(0, 0.5),
+            record(0, 1e-4, outcome="error"),
+        )
+        quick = [replace(record(0, 1e-4, route=route), sample_weight=0.0) for route in "ab"]
+        for each in [*quick * 50_000, slow, replace(failed, sample_weight=0.0)]:
+            publisher.request_finished(None, each)
+        lines = list(map(json.loads, gzip.decompress(publisher.gather(60)).splitlines()[1:]))
+    counts = Counter()
+    for line in lines:
+        counts[line["route"]] += line["weight"]
+    assert counts["/predict"] == 2
+    assert 100_000 - 64 < counts["a"] + counts["b"] <= 100_000
+    assert counts["a"] == pytest.approx(50_000, rel=0.15)  # Seven standard deviations.

@@ -210,7 +210,10 @@ class Request(RequestFacts):
                 pipeline.internal_error(error)
         record.__class__ = RequestRecord  # This freezes it.
         for hook in pipeline.observers.request_finished:
-            pipeline.guard(hook, self, record)
+            try:
+                hook(self, record)
+            except Exception as error:
+                pipeline.report_failure(hook, error)
         pipeline.call_each(pipeline.on_request, record)
 
     def discard(self) -> None:

@@ -108,9 +108,9 @@ class OpenRequests:
         for request in self._pipeline.open_requests.copy():
             key, tokens = id(request), request.stream.tokens if request.stream else 0
             progress[key] = moved = request.request_bytes + request.reply_bytes + tokens
-            if key in before:
+            if key in before or request.reply_bytes or tokens:
                 now = self._pipeline.clock() if now is None else now
-                if moved != before[key]:
+                if moved != before.get(key):
                     progressed_at[key] = now
                 elif key in progressed_before:
                     progressed_at[key] = progressed_before[key]

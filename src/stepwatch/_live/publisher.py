@@ -24,6 +24,10 @@ KEPT_SECONDS = 300.0
 PERIOD_SECONDS = 10.0  # Each period has a sample of its own, in a file of its own.
 
 _MAX_REPLY_BYTES = 8 << 20  # Compressed. A busy worker's five minutes take about 400 kB.
+# Sorting a request into its stratum would add a tenth to an empty one. So once a period has had so
+# many, only about one in `_STRIDE` of the quick and plain requests is added, for all of them.
+_MANY_REQUESTS, _QUICK_SECONDS, _STRIDE = 2000, 0.001, 32
+_LOOKED_AT_PER_SECOND = 1000  # With more requests open, looks are further apart than a second.
 _LATE_SECONDS = 3.0
 _SECONDS_BETWEEN_WARNINGS = 300.0  # Of one line of code.
 
@@ -43,12 +47,14 @@ class Publisher:
         self._is_running = False
         self._turn = threading.Lock()  # For our own threads. No request takes it.
         self._open = OpenRequests(self._pipeline)
-        self._looked_at = self._period_began_at = monotonic()
+        self._groups: list[OpenGroup] = []
+        self._ticked_at = self._looked_at = self._period_began_at = monotonic()
         self._last_stuck_at: dict[object, float] = {}
         self._chance = random.Random()
         self._sample, self._period_id = RequestSample(self._chance), secrets.token_hex(8)
         self._has_new_requests = False
         self._server_wait: float | None = None
+        self._skipped = self._to_skip = 0
 
     def start(self) -> None:
         self._is_running = True
@@ -69,15 +75,26 @@ class Publisher:
                     self._turn.release()
 
     def request_finished(self, request: Request, record: RequestRecord) -> None:
-        lock = self._pipeline.store.lock
-        lock.acquire()  # This costs half as much as a `with` statement.
-        try:
+        is_plain = (
+            record.duration < _QUICK_SECONDS
+            and record.outcome == "ok"
+            and record.server_queue is None
+            and not (record.sample_weight or record.proxy_queue)
+        )
+        if is_plain and self._skipped < self._to_skip:
+            self._skipped += 1
+            return
+        with self._pipeline.store.lock:
+            weight = 1
+            if is_plain:
+                weight, self._skipped = self._skipped + 1, 0
+                # The stride varies, so that it cannot fall in step with the order of requests.
+                is_busy = self._sample.added > _MANY_REQUESTS
+                self._to_skip = self._chance.randrange(2 * _STRIDE) if is_busy else 0
             if record.server_queue is not None:
                 self._server_wait = record.server_queue
-            self._sample.add(record, self._server_wait)
+            self._sample.add(record, self._server_wait, weight)
             self._has_new_requests = True
-        finally:
-            lock.release()
 
     def gather(self, seconds: float) -> bytes | None:
         """Return a line for each live worker, and then the sample of the last `seconds`.
@@ -86,7 +103,8 @@ class Publisher:
         """
         with self._turn:
             if self._is_running:
-                self._publish(self._open.groups())
+                self._look()
+                self._publish()
         if not (bulletins := self._pipeline.store.bulletins()):
             return None
         statuses = "".join(
@@ -100,35 +118,42 @@ class Publisher:
         with self._turn:
             try:
                 if self._is_running:
-                    self._look()
+                    self._look_and_publish()
             except Exception as error:
                 self._pipeline.internal_error(error)
 
     def _look(self) -> None:
-        self._pipeline.metrics.set(catalog.OLDEST_OPEN, (), self._open.look())
-        if self._diagnose:
-            groups, now = self._open.groups(), monotonic()
-            # After a time in which this process did not run, its requests only seem to be stuck.
-            if now < self._looked_at + _LATE_SECONDS:
-                self._warn_of_stuck(groups, now)
+        now, count = monotonic(), len(self._pipeline.open_requests)
+        if count <= _LOOKED_AT_PER_SECOND or now >= self._looked_at + count / _LOOKED_AT_PER_SECOND:
             self._looked_at = now
-            self._publish(groups)
+            self._pipeline.metrics.set(catalog.OLDEST_OPEN, (), self._open.look())
+            self._groups = self._open.groups() if self._diagnose else []
 
-    def _warn_of_stuck(self, groups: list[OpenGroup], now: float) -> None:
+    def _look_and_publish(self) -> None:
+        self._look()
+        if self._diagnose:
+            now = monotonic()
+            # After a time in which this process did not run, its requests only seem to be stuck.
+            if now < self._ticked_at + _LATE_SECONDS:
+                self._warn_of_stuck(now)
+            self._ticked_at = now
+            self._publish()
+
+    def _warn_of_stuck(self, now: float) -> None:
         """Warn once for each line, until no request has been stuck there for some minutes."""
-        for group in groups:
+        for group in self._groups:
             if group.is_stuck and not group.involves_loop:  # A stall has a warning of its own.
                 place = group.blame.location.frame
                 if now > self._last_stuck_at.get(place, -inf) + _SECONDS_BETWEEN_WARNINGS:
                     warn(group.warning())
                 self._last_stuck_at[place] = now
 
-    def _publish(self, groups: list[OpenGroup]) -> None:
+    def _publish(self) -> None:
         status = {
             "stepwatch_live": VERSION,
             "worker": os.getpid(),
             "hostname": self._pipeline.labeler.host_labels.get("hostname"),
-            "open": [group.as_json() for group in groups],
+            "open": [group.as_json() for group in self._groups],
         }
         # The store reports a full disk or a missing directory, and the next second tries again.
         with suppress(OSError):
@@ -145,7 +170,7 @@ class Publisher:
             self._has_new_requests = False
             if period_is_over:
                 self._sample, self._period_id = RequestSample(self._chance), secrets.token_hex(8)
-                self._period_began_at = monotonic()
+                self._period_began_at, self._to_skip = monotonic(), 0
         for kept, _ in weighted:
             if kept.record and kept.record.outcome == "ok":  # It has a record only the first time.
                 self._open.learn(kept.record.route, kept.record.duration)

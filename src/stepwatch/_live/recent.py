@@ -2,7 +2,7 @@
 
 The slowest are all kept. The others fall into *strata* of requests that are alike, and each stratum
 keeps a uniform sample of its own, by reservoir sampling. A line's weight is the number of requests
-that it stands for, so counts by model, route and outcome are exact, and means are unbiased.
+that it stands for, so counts by model, route and outcome are kept, and means are unbiased.
 """
 
 import heapq
@@ -46,10 +46,10 @@ class KeptRequest:
 
 
 class _Stratum:
-    __slots__ = ("count", "kept")
+    __slots__ = ("count", "kept", "offered")
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count = self.offered = 0  # Its requests, and the records that stood for them.
         self.kept: list[KeptRequest] = []
 
 
@@ -58,6 +58,9 @@ class RequestSample:
 
     Args:
         chance: Not the shared generator, which the app may have seeded.
+
+    Attributes:
+        added: The number of requests so far.
     """
 
     def __init__(self, chance: random.Random) -> None:
@@ -68,9 +71,14 @@ class RequestSample:
         self._slowest: list[tuple[float, int, _StratumKey, KeptRequest]] = []  # A heap.
         self._slow_above = -1.0
         self._order = count()
+        self.added = 0
 
-    def add(self, record: RequestRecord, server_wait: float | None) -> None:
-        """Count a request. `server_wait` is the latest wait at the server that was measured."""
+    def add(self, record: RequestRecord, server_wait: float | None, weight: int = 1) -> None:
+        """Count a request, which stands for `weight` of them.
+
+        `server_wait` is the latest wait at the server that was measured.
+        """
+        self.added += weight
         total = record.duration + (server_wait or 0.0) + (record.proxy_queue or 0.0)
         key: _StratumKey = (
             record.labels.key,
@@ -82,15 +90,16 @@ class RequestSample:
             record.server_queue is None,
         )
         kept = None
-        if total > self._slow_above:
+        if total > self._slow_above and weight == 1:
             entry = total, next(self._order), key, KeptRequest(record, server_wait)
             if len(self._slowest) < SLOWEST_KEPT:
                 return heapq.heappush(self._slowest, entry)
             *_, key, kept = heapq.heappushpop(self._slowest, entry)  # That one is sampled instead.
             self._slow_above = self._slowest[0][0]
         stratum = self._strata.get(key) or self._new_stratum(key)
-        stratum.count += 1
-        if self._chance.random() * stratum.count < self._capacity:
+        stratum.count += weight
+        stratum.offered += 1
+        if self._chance.random() * stratum.offered < self._capacity:
             self._keep(stratum, kept or KeptRequest(record, server_wait))
 
     def weighted(self) -> list[tuple[KeptRequest, int]]:

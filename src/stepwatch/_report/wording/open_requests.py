@@ -50,7 +50,7 @@ def age(seconds: float) -> str:
 def utilization(shares: Mapping[Resource, float]) -> str:
     def name(resource: Resource) -> str:
         is_named = resource.kind == "thread_pool"  # A lock's name is a hash in a scrape.
-        return (f"{resource.name} " if is_named else "") + _RESOURCE_NOUNS[resource.kind]
+        return _RESOURCE_NOUNS[resource.kind] + (f" {resource.name}" if is_named else "")
 
     return f"Utilization: {', '.join(f'{name(r)} {percent(s)}' for r, s in shares.items())}."
 

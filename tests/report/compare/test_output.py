@@ -11,7 +11,7 @@ from report.diagnosed import cause, line, log, server
 from support import ROOT
 
 MANUAL = (ROOT / "docs" / "compare.md").read_text()
-JSON_FIELDS = (ROOT / "docs" / "compare-json.md").read_text()
+JSON_FIELDS = (ROOT / "docs" / "reference" / "compare-json.md").read_text()
 
 
 @pytest.fixture

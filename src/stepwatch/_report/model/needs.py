@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .causes import CauseBreakdown
-from .times import Floats
+
+if TYPE_CHECKING:  # The command reads its arguments without numpy.
+    from .times import Floats
 
 PER_WORKER = ("event_loop", "gil")  # Each worker has one of each.
 POOLS = ("thread_pool", "lock", "semaphore", "connection_pool")  # Each worker has its own.
@@ -130,6 +132,6 @@ class ServerLoad:
     peak_rate: float | None = None
     busy_share: float = 0.0
     is_backlog_growing: bool = False
-    own_times: Floats | None = None
+    own_times: "Floats | None" = None
     cores_used: float | None = None
     throttled_share: float = 0.0

@@ -1,4 +1,4 @@
-"""A comparison as JSON. docs/compare-json.md lists the fields."""
+"""A comparison as JSON. docs/reference/compare-json.md lists the fields."""
 
 from math import isfinite
 from typing import Any

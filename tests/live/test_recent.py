@@ -140,8 +140,8 @@ def test_a_flood_of_quick_requests_is_thinned_without_losing_the_others():
             record(0, 0.5),
             record(0, 1e-4, outcome="error"),
         )
-        quick = [replace(record(0, 1e-4, route=route), sample_weight=0.0) for route in "ab"]
-        for each in [*quick * 50_000, slow, replace(failed, sample_weight=0.0)]:
+        quick = [replace(record(0, 1e-4, route=route), causes=()) for route in "ab"]
+        for each in [*quick * 50_000, slow, replace(failed, causes=())]:
             publisher.request_finished(None, each)
         lines = list(map(json.loads, gzip.decompress(publisher.gather(60)).splitlines()[1:]))
     counts = Counter()

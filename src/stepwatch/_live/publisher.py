@@ -26,7 +26,7 @@ PERIOD_SECONDS = 10.0  # Each period has a sample of its own, in a file of its o
 _MAX_REPLY_BYTES = 8 << 20  # Compressed. A busy worker's five minutes take about 400 kB.
 # Sorting a request into its stratum would add a tenth to an empty one. So once a period has had so
 # many, only about one in `_STRIDE` of the quick and plain requests is added, for all of them.
-_MANY_REQUESTS, _QUICK_SECONDS, _STRIDE = 2000, 0.001, 32
+_MANY_REQUESTS, _QUICK_SECONDS, _STRIDE = 1000, 0.001, 32
 _LOOKED_AT_PER_SECOND = 1000  # With more requests open, looks are further apart than a second.
 _LATE_SECONDS = 3.0
 _SECONDS_BETWEEN_WARNINGS = 300.0  # Of one line of code.
@@ -79,7 +79,7 @@ class Publisher:
             record.duration < _QUICK_SECONDS
             and record.outcome == "ok"
             and record.server_queue is None
-            and not (record.sample_weight or record.proxy_queue)
+            and not record.causes
         )
         if is_plain and self._skipped < self._to_skip:
             self._skipped += 1

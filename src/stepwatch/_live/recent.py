@@ -23,15 +23,10 @@ _StratumKey = tuple[Any, ...]
 
 
 class KeptRequest:
-    """A copy of a record, which is dropped once it has been encoded, off the request's path."""
+    """A record, which is dropped once it has been encoded, off the request's path."""
 
     def __init__(self, record: RequestRecord, server_wait: float | None) -> None:
-        # `replace` leaves out the spans, which are no fields and must not be kept alive.
-        steps, more = record.steps[:_MAX_STEPS], record.steps[_MAX_STEPS:]
-        unlisted = *record._unlisted, *((step.name, step.parents, step.duration) for step in more)
-        self.record: RequestRecord | None = replace(
-            record, steps=tuple(map(replace, steps)), _unlisted=unlisted, _share_corrections=()
-        )
+        self.record: RequestRecord | None = _fit_to_keep(record)
         self.arrived_at = record.time
         # A report estimates an unmeasured wait from the line before, which a sample lacks.
         self._estimate = server_wait if record.server_queue is None else None
@@ -43,6 +38,18 @@ class KeptRequest:
             if self._estimate is not None:
                 self._unclosed_line += f',"server_queue_estimate_seconds":{self._estimate:.9f}'
         return f'{self._unclosed_line},"weight":{weight}}}\n'
+
+
+def _fit_to_keep(record: RequestRecord) -> RequestRecord:
+    """Return the record, or a copy if it has many steps, or spans, which must not be kept alive."""
+    steps, more = record.steps[:_MAX_STEPS], record.steps[_MAX_STEPS:]
+    if not more and all(getattr(each, "_span", None) is None for each in (record, *steps)):
+        return record
+    unlisted = *record._unlisted, *((step.name, step.parents, step.duration) for step in more)
+    # `replace` copies only fields, and a span is none.
+    return replace(
+        record, steps=tuple(map(replace, steps)), _unlisted=unlisted, _share_corrections=()
+    )
 
 
 class _Stratum:

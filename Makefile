@@ -63,7 +63,7 @@ test-oldest:
 	$(PYTHON) .ci/oldest.py > .venv-oldest/constraints.txt
 	$(MAKE) --no-print-directory test-quick VENV=.venv-oldest PINS='-c .venv-oldest/constraints.txt'
 
-BENCHMARKS = diagnosis advice diagnosis_cost readme_cost request_cost log_cost scrape_cost percentile_accuracy memory torchserve_cost opentelemetry_cost report_cost compare_errors throughput
+BENCHMARKS = diagnosis advice diagnosis_cost readme_cost request_cost log_cost scrape_cost percentile_accuracy memory torchserve_cost opentelemetry_cost report_cost compare_errors period_errors throughput
 
 # Runs them all, and then fails if any missed its target.
 bench: $(VENV)/bench.installed

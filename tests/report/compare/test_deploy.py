@@ -144,6 +144,14 @@ def test_more_load_is_no_speed_up(compare, save, is_even):
     assert "may be the load and not the server" in model["verdict"]["sentence"]
 
 
+def test_evenly_paced_load_that_rises_a_little_is_no_speed_up(compare, save):
+    def side(rate):
+        return save(log(*(line(ms=50, at=n / rate) for n in range(500))), str(rate))
+
+    model = compare.model(side(100), side(104))
+    assert (model["verdict"]["result"], model["rate"]["result"]) == ("no_clear_change",) * 2
+
+
 def test_a_pause_before_the_load_is_not_in_the_rate(compare, save):
     with_trial = save(log(line(ms=50, at=-60)) + closed_loop(1, 50), "before")
     model = compare.model(with_trial, save(closed_loop(2, 50)))

@@ -72,6 +72,8 @@ class RateChange(NamedTuple):
     """What the change can be, as a fraction of the earlier rate."""
     clients: float | None
     """Their number, if it was fixed and the same on both sides. Else the rate is only the load."""
+    mean_direction: int
+    """That of the mean time."""
 
     @property
     def relative(self) -> float:
@@ -83,6 +85,14 @@ class RateChange(NamedTuple):
         if abs(self.relative) < _MIN_RELATIVE_CHANGE:
             return 0
         return RISE if self.interval[0] > 0 else FALL if self.interval[1] < 0 else 0
+
+    @property
+    def speed_direction(self) -> int:
+        """`direction`, if it shows the server's speed, and else 0.
+
+        Evenly paced load keeps the number of open requests steady too, so the mean has to agree.
+        """
+        return self.direction if self.clients and self.direction == -self.mean_direction else 0
 
 
 @dataclass(frozen=True)
@@ -185,9 +195,8 @@ class Comparison:
         # The rate is the inverse of the gap between requests, so the sides swap.
         bounds = interval(after.gaps, before.gaps, None, ALPHA)
         clients = max(before.open_requests, after.open_requests) if self.whole.by_rate else None
-        return RateChange(
-            before.requests_per_second, after.requests_per_second, bounds[2:], clients
-        )
+        rates = before.requests_per_second, after.requests_per_second
+        return RateChange(*rates, bounds[2:], clients, self.totals["mean"].direction)
 
     @cached_property
     def totals(self) -> dict[str, Change]:

@@ -99,8 +99,7 @@ def _per_second_group(comparison: Comparison) -> list[TableRow]:
 
 
 def _rate_row(rate: RateChange) -> TableRow:
-    # A rate that falls is slower, but only for a fixed number of clients.
-    word, tone = _DIRECTIONS.get(-rate.direction if rate.clients else 0, ("", ""))
+    word, tone = _DIRECTIONS.get(-rate.speed_direction, ("", ""))  # A rate that falls is slower.
     cells = _per_second_cells("served", rate.before, rate.after)
     return TableRow([*cells, wording.rate_interval(rate), word], tone)
 

@@ -78,7 +78,7 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
 
 
 def _rate_json(rate: RateChange) -> dict[str, Any]:
-    result = {RISE: "faster", FALL: "slower"}.get(rate.direction, "no_clear_change")
+    result = {RISE: "faster", FALL: "slower"}.get(rate.speed_direction, "no_clear_change")
     return {
         "change": rate.relative,
         "interval": [each if isfinite(each) else None for each in rate.interval],

@@ -180,13 +180,13 @@ def _changed_function(function: FunctionChange) -> str:
 
 def _changed_rate(rate: RateChange) -> str:
     went = f"went from {number(rate.before)} to {number(rate.after)}"
-    if rate.direction and rate.clients:
+    if rate.speed_direction and rate.clients:
         clients = pluralize(max(round(rate.clients), 1), "request")
         return (
             f"With about {clients} open at all times on both sides, requests a second {went} "
             f"({signed_percent(rate.relative)})."
         )
-    if rate.direction and abs(rate.relative) >= _NOTABLE_LOAD_CHANGE:
+    if rate.direction and not rate.clients and abs(rate.relative) >= _NOTABLE_LOAD_CHANGE:
         return (
             f"Requests a second {went}. That may be the load and not the server, since the data "
             "do not show the same fixed number of clients."

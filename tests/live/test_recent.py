@@ -148,5 +148,5 @@ def test_a_flood_of_quick_requests_is_thinned_without_losing_the_others():
     for line in lines:
         counts[line["route"]] += line["weight"]
     assert counts["/predict"] == 2
-    assert 100_000 - 64 < counts["a"] + counts["b"] <= 100_000
-    assert counts["a"] == pytest.approx(50_000, rel=0.15)  # Seven standard deviations.
+    assert counts["a"] + counts["b"] == 100_000
+    assert counts["a"] == pytest.approx(50_000, rel=0.35)  # Six standard deviations.

@@ -24,9 +24,7 @@ KEPT_SECONDS = 300.0
 PERIOD_SECONDS = 10.0  # Each period has a sample of its own, in a file of its own.
 
 _MAX_REPLY_BYTES = 8 << 20  # Compressed. A busy worker's five minutes take about 400 kB.
-# Sorting a request into its stratum would add a tenth to an empty one. So once a period has had so
-# many, only about one in `_STRIDE` of the quick and plain requests is added, for all of them.
-_MANY_REQUESTS, _QUICK_SECONDS, _STRIDE = 1000, 0.001, 32
+_QUICK_SECONDS = 0.001
 _LOOKED_AT_PER_SECOND = 1000  # With more requests open, looks are further apart than a second.
 _LATE_SECONDS = 3.0
 _SECONDS_BETWEEN_WARNINGS = 300.0  # Of one line of code.
@@ -52,9 +50,7 @@ class Publisher:
         self._last_stuck_at: dict[object, float] = {}
         self._chance = random.Random()
         self._sample, self._period_id = RequestSample(self._chance), secrets.token_hex(8)
-        self._has_new_requests = False
         self._server_wait: float | None = None
-        self._skipped = self._to_skip = 0
 
     def start(self) -> None:
         self._is_running = True
@@ -81,20 +77,14 @@ class Publisher:
             and record.server_queue is None
             and not record.causes
         )
-        if is_plain and self._skipped < self._to_skip:
-            self._skipped += 1
+        sample = self._sample
+        if is_plain and sample.skipped < sample.to_skip:
+            sample.skipped += 1
             return
         with self._pipeline.store.lock:
-            weight = 1
-            if is_plain:
-                weight, self._skipped = self._skipped + 1, 0
-                # The stride varies, so that it cannot fall in step with the order of requests.
-                is_busy = self._sample.added > _MANY_REQUESTS
-                self._to_skip = self._chance.randrange(2 * _STRIDE) if is_busy else 0
             if record.server_queue is not None:
                 self._server_wait = record.server_queue
-            self._sample.add(record, self._server_wait, weight)
-            self._has_new_requests = True
+            self._sample.add(record, self._server_wait, is_plain)
 
     def gather(self, seconds: float) -> bytes | None:
         """Return a line for each live worker, and then the sample of the last `seconds`.
@@ -166,11 +156,10 @@ class Publisher:
         store, period_id = self._pipeline.store, self._period_id
         period_is_over = monotonic() >= self._period_began_at + PERIOD_SECONDS
         with store.lock:
-            weighted = self._sample.weighted() if self._has_new_requests else []
-            self._has_new_requests = False
+            weighted = self._sample.weighted() if self._sample.has_changed else []
             if period_is_over:
                 self._sample, self._period_id = RequestSample(self._chance), secrets.token_hex(8)
-                self._period_began_at, self._to_skip = monotonic(), 0
+                self._period_began_at = monotonic()
         for kept, _ in weighted:
             if kept.record and kept.record.outcome == "ok":  # It has a record only the first time.
                 self._open.learn(kept.record.route, kept.record.duration)

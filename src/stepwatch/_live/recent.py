@@ -16,6 +16,9 @@ from .._core.records import RequestRecord
 from ..exporters._json_log import json_line
 
 MAX_SAMPLED, SLOWEST_KEPT = 100, 10
+# Finding a request's stratum would add a tenth to an empty one. So when a period has had many, a
+# plain request also stands for the next plain ones: on average, for this share of all so far.
+_MANY_REQUESTS, _SKIPPED_SHARE = 500, 1 / 200
 _MAX_STRATA = 200  # Later requests are told apart only by their model and their outcome.
 _MAX_STEPS = 64  # Further steps count in the line's `unlisted_seconds`.
 
@@ -67,7 +70,7 @@ class RequestSample:
         chance: Not the shared generator, which the app may have seeded.
 
     Attributes:
-        added: The number of requests so far.
+        to_skip, skipped: While `skipped` is less, add one to it in place of adding a plain request.
     """
 
     def __init__(self, chance: random.Random) -> None:
@@ -78,14 +81,22 @@ class RequestSample:
         self._slowest: list[tuple[float, int, _StratumKey, KeptRequest]] = []  # A heap.
         self._slow_above = -1.0
         self._order = count()
-        self.added = 0
+        self._added = self._added_when_read = self.to_skip = self.skipped = 0
+        self._stand_in = _Stratum()  # The one in which skipped requests count.
 
-    def add(self, record: RequestRecord, server_wait: float | None, weight: int = 1) -> None:
-        """Count a request, which stands for `weight` of them.
+    @property
+    def has_changed(self) -> bool:
+        """Whether any request has come since the latest call of `weighted`."""
+        return self._added + self.skipped > self._added_when_read
 
-        `server_wait` is the latest wait at the server that was measured.
+    def add(self, record: RequestRecord, server_wait: float | None, is_plain: bool = False) -> None:
+        """Count a request.
+
+        Args:
+            server_wait: The latest wait at the server that was measured.
+            is_plain: Whether it is quick and successful, and has neither causes nor waits.
         """
-        self.added += weight
+        self._added += 1
         total = record.duration + (server_wait or 0.0) + (record.proxy_queue or 0.0)
         key: _StratumKey = (
             record.labels.key,
@@ -97,25 +108,38 @@ class RequestSample:
             record.server_queue is None,
         )
         kept = None
-        if total > self._slow_above and weight == 1:
+        if total > self._slow_above:
             entry = total, next(self._order), key, KeptRequest(record, server_wait)
             if len(self._slowest) < SLOWEST_KEPT:
                 return heapq.heappush(self._slowest, entry)
             *_, key, kept = heapq.heappushpop(self._slowest, entry)  # That one is sampled instead.
             self._slow_above = self._slowest[0][0]
         stratum = self._strata.get(key) or self._new_stratum(key)
-        stratum.count += weight
+        stratum.count += 1
         stratum.offered += 1
+        if is_plain and not kept and self._added > _MANY_REQUESTS:
+            self._count_skipped()
+            self._stand_in = stratum
+            # The number varies, so that it cannot fall in step with the order of requests.
+            self.to_skip = int(self._chance.random() * 2 * _SKIPPED_SHARE * self._added)
         if self._chance.random() * stratum.offered < self._capacity:
             self._keep(stratum, kept or KeptRequest(record, server_wait))
 
     def weighted(self) -> list[tuple[KeptRequest, int]]:
         """Return the kept requests by arrival, with whole weights that add up to all requests."""
+        self._count_skipped()
+        self._added_when_read = self._added
         found = [(kept, 1) for *_, kept in self._slowest]
         for stratum in list(self._strata.values()):
             weight, remainder = divmod(stratum.count, len(stratum.kept))
             found += [(kept, weight + (at < remainder)) for at, kept in enumerate(stratum.kept)]
         return sorted(found, key=lambda each: each[0].arrived_at)
+
+    def _count_skipped(self) -> None:
+        skipped, self.skipped = self.skipped, 0
+        self.to_skip -= skipped
+        self._stand_in.count += skipped
+        self._added += skipped
 
     def _new_stratum(self, key: _StratumKey) -> _Stratum:
         if len(self._strata) >= _MAX_STRATA:

@@ -158,3 +158,17 @@ def test_a_stopped_servers_requests_are_not_taken_for_the_next_ones(tmp_path, mo
     monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
     with configure():
         assert [path for path in left if path.exists()] == []
+
+
+def test_a_client_that_is_refused_gets_the_scrape_and_a_hint(
+    report, address, monkeypatch, tmp_path
+):
+    url, page = f"http://{address}/metrics", tmp_path / "page.html"
+    with configure(metrics_address=address, diagnose=True), request(id="open-1", model_name="m"):
+        report.text(url, "--html", page)
+        monkeypatch.setattr("stepwatch._scrape.listener.is_local", lambda scope: False)
+        text = report.text(url)
+    assert "open-1" in page.read_text()
+    assert "1 request is open" in text
+    assert "open-1" not in text
+    assert "give the server a metrics_token" in text

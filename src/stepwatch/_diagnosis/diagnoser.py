@@ -27,6 +27,7 @@ from .usage import Usage
 # time, and while it is held, when the waits matter and the loop has no time to lose anyway.
 _QUERY_BUDGET, _QUERY_BUDGET_WHILE_HELD = 0.002, 0.05
 _QUERY_BURST_SECONDS = 5.0
+_MAX_WATCHED_BETWEEN_SNAPSHOTS = 20  # With more requests than this, samples soon tell enough.
 _HELD_SECONDS = 0.008  # A wait with this much of a hold in it shows that the loop is being held.
 
 
@@ -95,7 +96,8 @@ class Diagnoser:
             profile.server_queue = seconds = arrival.server_wait(descriptor, *addresses)
             if descriptor is not None and not self._usage.lacks_nodelay:
                 self._usage.lacks_nodelay = arrival.lacks_nodelay(descriptor)
-            if monitor and self.sampling and profile.can_be_sampled:
+            is_quiet = sampler.new_requests <= _MAX_WATCHED_BETWEEN_SNAPSHOTS
+            if monitor and self.sampling and profile.can_be_sampled and is_quiet:
                 # The loop runs this callback before it next runs the request, if it ever does.
                 asyncio.get_running_loop().call_soon(profile.note_suspension, context=Context())
                 profile.cpu_at_start = time.thread_time()

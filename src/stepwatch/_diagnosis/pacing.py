@@ -19,6 +19,9 @@ CPU_BUDGET = 0.024
 """The share of a core for sampling. Where a snapshot costs more, snapshots are further apart."""
 _BUSY_CPU_RATE, _CPU_BUDGET_WHEN_BUSY = 0.7, 0.014  # A busy process has less time to spare.
 
+# The first snapshots come sooner, if they are cheap, so that a trial of seconds gets a verdict.
+_EARLY_SNAPSHOTS, _MAX_EARLY_COST_SECONDS, _EARLY_FACTOR = 150, 0.005, 2.5
+
 # Above this rate requests are too short to be sampled one by one, and throughput matters more.
 _HIGH_REQUEST_RATE, _CPU_BUDGET_AT_HIGH_RATE = 1000, 0.005
 
@@ -49,6 +52,7 @@ class Pacer:
         self._gc_totals = collections.seconds(self._woke_at)
         self._cpu_seconds = time.thread_time()
         self._process_seconds = time.process_time()
+        self._snapshots = 0
         self._missed_code_at = self._contention_at = float("-inf")
 
     def sleep(self) -> SampleInterval:
@@ -92,7 +96,11 @@ class Pacer:
             (process_seconds - before) / interval.seconds,
             process_seconds,
         )
-        budget = _CPU_BUDGET_WHEN_BUSY if cpu_rate > _BUSY_CPU_RATE else CPU_BUDGET
+        self._snapshots += 1
+        is_early = self._snapshots < _EARLY_SNAPSHOTS and cost < _MAX_EARLY_COST_SECONDS
+        budget = CPU_BUDGET * (_EARLY_FACTOR if is_early else 1)
+        if cpu_rate > _BUSY_CPU_RATE:
+            budget = _CPU_BUDGET_WHEN_BUSY
         if new_requests > max(interval.seconds * _HIGH_REQUEST_RATE, 50):
             budget = _CPU_BUDGET_AT_HIGH_RATE
         # A geometric average: one costly snapshot, such as the first, leaves no long gap, and the

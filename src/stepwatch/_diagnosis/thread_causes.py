@@ -10,8 +10,8 @@ def threads_contend(snapshot: Snapshot) -> bool:
     working = 0
     for ident, thread in snapshot.threads.items():
         if thread.scheduling.state == "wants_gil":
-            if loop := snapshot.loops.get(ident):
-                working += not loop.is_polling
+            if ident in snapshot.loops:  # It also wants the GIL briefly, to hand a job over.
+                working += thread.location.in_app
             elif thread.work.requests or thread.pool:
                 working += 1
             elif thread.location.in_app and thread.scheduling.cpu_rate > 4 * BUSY_CPU_RATE:

@@ -181,6 +181,9 @@ class Camera:
     ) -> dict[int, ThreadSnapshot]:
         needed = self._needed_threads(infos, jobs, selection.chosen, tasks).union(loops)
         scheduling = self._kernel.read(_native_ids(infos), needed, elapsed_seconds)
+        # Our threads work in short bursts, which a moving average would make a rival of.
+        ours = {thread for thread, info in infos.items() if info.is_ours} - needed
+        scheduling = {thread: each for thread, each in scheduling.items() if thread not in ours}
         handed_over = {task.thread: task for task in tasks}
         # With several groups, a thread of unknown work may be serving another group's request.
         unknown_work = Work(route="" if selection.groups == 1 else None)

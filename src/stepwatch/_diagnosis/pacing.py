@@ -68,9 +68,10 @@ class Pacer:
         pauses.expect(planned, sleeps)
         self._ballast.refill()
         time.sleep(planned)
+        # At once, or the thread that gave us the GIL would take it back in mid-snapshot.
+        restore_switch_interval()
         self._ballast.drop()
         now = perf_counter()
-        restore_switch_interval()
         gil_was_held = (sleeps_now := _times_asleep()) > sleeps + 1
         pauses.expect(0.0, sleeps_now)
         is_early_release = _SHORT_SWITCH_SECONDS < now - began - planned < switch_seconds

@@ -1,5 +1,6 @@
 """A path that looks like a model's may hold a job's id, which must never become a label."""
 
+import httpx
 import pytest
 from fastapi import FastAPI
 from litestar import Litestar, post
@@ -145,8 +146,10 @@ def on_quart():
 @pytest.mark.parametrize("make_app", [on_litestar, on_quart])
 async def test_other_frameworks(seen, make_app):
     app = instrument(make_app(), exporters=[seen])
-    for path in ("/predictions/a", "/explanations/a/7"):
-        assert (await call(app, "POST", path)).status < 300
+    # Quart returns only once it has been told of a disconnect, which this client does.
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://x") as client:
+        for path in ("/predictions/a", "/explanations/a/7"):
+            assert (await client.post(path)).is_success
     assert models(seen) == [("unknown", "default"), NAME_ONLY]
 
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 from prometheus_client import REGISTRY, Counter
-from prometheus_client.mmap_dict import MmapedDict, mmap_key
+from prometheus_client.values import MultiProcessValue
 
 from stepwatch import get_recorder
 from support import Scrape, call, eventually, scrape, serve
@@ -249,9 +249,9 @@ def revenue(tmp_path, monkeypatch):
     """A counter in the global registry, and another in the files of its multiprocess mode."""
     counter = Counter("revenue", "Private.")
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
-    file = MmapedDict(str(tmp_path / "counter_1.db"))
-    file.write_value(mmap_key("profit", "profit_total", [], [], "Private."), 1.0, 0.0)
-    file.close()
+    value = MultiProcessValue()("counter", "profit", "profit_total", (), (), "Private.")
+    value.inc(1)
+    value._file.close()
     yield
     REGISTRY.unregister(counter)
 

@@ -13,6 +13,7 @@ import joblib
 import litestar.serialization
 import pytest
 import sqlalchemy
+import starlette
 from diagnosis.stage import ON_LINUX, hold
 from fastapi import FastAPI, Request
 from fastapi.middleware.gzip import GZipMiddleware
@@ -79,6 +80,7 @@ async def serve_requests():
         assert (await call(app, "POST", path, headers=headers, body=body)).status == 200
 
 
+@pytest.mark.skipif(starlette.__version__.startswith("0."), reason="the rows have today's names")
 async def test_ordinary_use_of_each_library_calls_the_functions_in_the_tables(tmp_path):
     joblib.dump([1], tmp_path / "model")
     with activities() as found:

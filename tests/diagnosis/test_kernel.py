@@ -21,6 +21,7 @@ GIL, STACK, TIMEOUT = interpreter_memory().start + 64, 0x7F0000001000, 0x7F00000
         (STACK, TIMEOUT, False, "unknown"),
         (STACK, 0, False, "futex"),
     ],
+    ids=["the GIL", "a lock", "either, on musl", "a lock, on musl"],
 )
 def test_a_wait_that_may_be_for_the_gil_is_never_called_blocked(address, timeout, is_glibc, state):
     line = f"202 {address:#x} 0x80 0x2 {timeout:#x} 0x0 0x0 0x7f00 0x7f10"

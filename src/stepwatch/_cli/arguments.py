@@ -6,8 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from .._report.model.limit import parse_limit
-from .._report.model.target import parse_target
+from .._report.model.limit import parse_limit, parse_target
 from .._report.read.selection import parse_moment
 
 

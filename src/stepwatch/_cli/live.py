@@ -7,8 +7,8 @@ from .._live.publisher import KEPT_SECONDS
 from .._report.findings import Findings
 from .._report.findings.live import examine_live, examine_sample
 from .._report.findings.open_requests import OpenFindings, find_open
+from .._report.model.limit import LatencyTarget
 from .._report.model.open_requests import LiveState
-from .._report.model.target import LatencyTarget
 from .._report.model.traffic import Traffic
 from .._report.read.live import LiveReader
 from .._report.read.reader import LineReader

@@ -300,3 +300,10 @@ def test_a_target_is_judged_by_each_models_own_times(report, save):
     embed, stream = (each["capacity"]["target"]["requests_per_second"] for each in models)
     assert embed > 100
     assert stream is None
+
+
+def test_requests_still_vary_if_only_some_waits_at_the_server_were_measured(model):
+    lines = steady(*on_the_loop(0, 0), 50)
+    for each in lines[1::2]:
+        each |= {"server_queue_seconds": None, "causes": each["causes"][1:]}
+    assert "alike" not in model(lines, "--target", "p95<1s")["capacity"]["target"]["sentence"]

@@ -71,9 +71,7 @@ def find_incidents(traffic: Traffic) -> list[Incident]:
         return []
 
     def traffic_of(mask: Mask) -> Traffic:
-        chosen = table.where(mask)
-        no_warm_up = np.zeros(len(chosen.rows), bool)
-        return aggregate(chosen, traffic.source, traffic.model, no_warm_up, {})
+        return aggregate(table.where(mask), traffic.source, traffic.model)
 
     usual, usual_rate = traffic_of(is_usual), _usual_rate(table.where(is_usual), periods)
     return [_incident(each, traffic_of(each.mask(table)), usual, usual_rate) for each in periods]

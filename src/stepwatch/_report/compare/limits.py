@@ -121,11 +121,9 @@ def _target_pair(comparison: Comparison, limit: FailLimit) -> SamplePair | None:
 def _check_side(limit: FailLimit, side: Side) -> LimitCheck:
     if limit.figure == "time":
         return _check_time(limit, side)
-    return (
-        _check_capacity(limit, [side])
-        if limit.figure == "capacity"
-        else _check_share(limit, [side])
-    )
+    if limit.figure == "capacity":
+        return _check_capacity(limit, [side])
+    return _check_share(limit, [side])
 
 
 def _check_change(limit: FailLimit, comparison: Comparison, alpha: float) -> LimitCheck:
@@ -147,10 +145,8 @@ def _check_share(limit: FailLimit, sides: Sequence[Side], alpha: float = ALPHA) 
         return LimitCheck(limit, traffic, "no_data", obstacle=Obstacle.NO_OUTCOMES)
     if limit.is_change:
         before, after = shares
-        estimate, (low, high) = (
-            after.share - before.share,
-            difference_bounds(before, after, _LIMIT_ALPHA),
-        )
+        estimate = after.share - before.share
+        low, high = difference_bounds(before, after, _LIMIT_ALPHA)
         is_clear = difference_bounds(before, after, alpha)[0] > 0
     else:
         estimate, (low, high), is_clear = shares[0].share, shares[0].bounds(_LIMIT_ALPHA), True

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..model.table import FAILURES, OUTCOMES, Mask, RequestTable
+from ..model.table import FAILURES, Mask, RequestTable, has_outcome
 from ..model.times import MIN_SECONDS, Floats, weighted_variance
 
 _MIN_REQUESTS = 100
@@ -58,7 +58,7 @@ def find_periods(table: RequestTable) -> list[Period]:
     """Return the periods in order of time. None of them overlap."""
     rows = table.rows[~np.isnan(table.rows["arrived_at"])]
     rows = rows[rows["arrived_at"].argsort(kind="stable")]
-    has_failed = np.isin(rows["outcome"], list(map(OUTCOMES.index, FAILURES)))
+    has_failed = has_outcome(rows, FAILURES)
     served = rows[~has_failed]  # A request that fails fast says nothing of speed.
     found = [
         *_unusual(served, np.log(np.maximum(served["total"], MIN_SECONDS))),

@@ -5,9 +5,7 @@ from math import hypot, sqrt
 from statistics import NormalDist
 from typing import NamedTuple
 
-import numpy as np
-
-from ..model.table import OUTCOMES
+from ..model.table import has_outcome
 from ..model.traffic import Traffic
 from . import autocorrelation
 
@@ -34,8 +32,8 @@ def proportion(traffic: Traffic, outcomes: Sequence[str]) -> Proportion | None:
         return None
     share, time = sum(traffic.outcomes.get(each, 0) for each in outcomes) / requests, 1.0
     if (table := traffic.table) and 0 < share < 1:  # Failures come in bursts.
-        has_outcome = np.isin(table.rows["outcome"], list(map(OUTCOMES.index, outcomes)))
-        time = autocorrelation.of_values(has_outcome.astype(float), table.weight).time
+        indicators = has_outcome(table.rows, outcomes).astype(float)
+        time = autocorrelation.of_values(indicators, table.weight).time
     return Proportion(share, requests / time)
 
 

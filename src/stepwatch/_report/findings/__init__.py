@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-from ..model.target import LatencyTarget
+from ..model.limit import LatencyTarget
 from ..model.traffic import Traffic
 from .bottleneck import Bottleneck, find_bottleneck
 from .capacity import Capacity, capacity_of

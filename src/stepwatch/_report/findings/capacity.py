@@ -4,16 +4,15 @@ A resource with `n` slots, of which a request needs `d` seconds, allows `n / d` 
 The smallest of those is the capacity. docs/internals/capacity.md has the method and its limits.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-import numpy as np
-
 from ..model.causes import CauseSite
+from ..model.limit import LatencyTarget
 from ..model.needs import CPU, EVENT_LOOP, GIL, POOLS, NeedSite, Resource, ServerLoad
-from ..model.target import LatencyTarget
-from ..model.times import Floats
+from ..model.times import Floats, even_sample
 from ..model.traffic import Traffic
 from .queue_simulation import QueueModel, highest_rate
 
@@ -88,15 +87,10 @@ def capacity_of(traffic: Traffic, target: LatencyTarget | None = None) -> Capaci
     """Return None without diagnosis, which measures what requests need."""
     if (load := traffic.load) is None or not traffic.requests:
         return None
-    bound, share = _bound(load), traffic.load_share
+    bound = _bound(load)
     code = next(iter(load.demand.by_function(bound.resource)), None) if bound else None
-    return Capacity(
-        load,
-        share,
-        bound,
-        code,
-        target and bound and _meet(target, traffic, QueueModel(load, *bound)),
-    )
+    meeting = target and bound and _meet(target, traffic, QueueModel(load, *bound))
+    return Capacity(load, traffic.load_share, bound, code, meeting)
 
 
 def waited_for(site: CauseSite, load: ServerLoad) -> Resource | None:
@@ -117,28 +111,37 @@ def waited_for(site: CauseSite, load: ServerLoad) -> Resource | None:
 
 
 def _bound(load: ServerLoad) -> Bound | None:
-    waits: dict[Resource | None, float] = {}
-    for site, seconds in load.causes.by_site.items():
-        resource = waited_for(site, load)
-        if resource or site.cause in ("queue", "thread_pool", "contention"):
-            waits[resource] = waits.get(resource, 0.0) + seconds / load.causes.total
-    rates = load.demand.max_rates()
-    if waits.pop(None, 0.0) > _UNEXPLAINED_SHARE or not rates:
+    """Return what the needs allow, corrected by what the server was seen to do."""
+    rates, (waits, unexplained_share) = load.demand.max_rates(), _wait_shares(load)
+    if not rates or unexplained_share > _UNEXPLAINED_SHARE:
         return None
     # Python on the loop fills both the loop and the GIL, and native threads fill the cores too.
+    # Of resources that are about as scarce, the cores are named first, and then the loop.
     lowest = min(rates.values())
-    resource = next(
-        r for r in (CPU, EVENT_LOOP, *rates) if rates.get(r, 2 * lowest) <= _NEAR_TIE * lowest
-    )
+    scarcest = [each for each, rate in rates.items() if rate <= _NEAR_TIE * lowest]
+    resource = next((each for each in (CPU, EVENT_LOOP) if each in scarcest), scarcest[0])
     if load.rate is None:
         return Bound(resource, lowest)
 
     # The needs miss a holder that cannot be seen, and cores that others take. But a resource is
     # busy whenever a request waits for it, which puts a floor under the utilisation.
-    served, floor = load.rate / load.replicas, load.busy_share * sum(waits.values())
-    if floor and served / floor < lowest / _NEAR_TIE:
-        return Bound(max(filter(None, waits), key=waits.__getitem__), served / floor)
+    served = load.rate / load.replicas
+    least_utilization = load.busy_share * sum(waits.values())
+    if least_utilization > _NEAR_TIE * served / lowest:
+        return Bound(max(waits, key=waits.__getitem__), served / least_utilization)
     return Bound(resource, max(lowest, served))
+
+
+def _wait_shares(load: ServerLoad) -> tuple[dict[Resource, float], float]:
+    """Return the share of the time spent waiting for each resource, and in other queues."""
+    waits: defaultdict[Resource, float] = defaultdict(float)
+    unexplained, total = 0.0, load.causes.total or 1.0
+    for site, seconds in load.causes.by_site.items():
+        if resource := waited_for(site, load):
+            waits[resource] += seconds / total
+        elif site.cause in ("queue", *_POOLS_WAITED_FOR):
+            unexplained += seconds / total
+    return waits, unexplained
 
 
 def _meet(target: LatencyTarget, traffic: Traffic, model: QueueModel) -> TargetRate:
@@ -154,6 +157,4 @@ def _own_times(traffic: Traffic) -> Floats | None:
     """Return a sample of one model's times in the app, scaled to leave out its waits."""
     if not (traffic.in_app and traffic.causes and (mean := traffic.in_app.mean)):
         return None
-    scale = traffic.causes.mean.own_seconds / mean
-    quantiles = (traffic.in_app.quantile(each) for each in np.linspace(0.0025, 0.9975, 200))
-    return np.array([(each or mean) * scale for each in quantiles])
+    return even_sample(traffic.in_app, 200) * (traffic.causes.mean.own_seconds / mean)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 from math import ceil, inf
+from typing import NamedTuple
 
 import numpy as np
 
-from ..model.causes import CauseSite, Culprit
+from ..model.causes import CauseSite, Culprit, is_material
 from ..model.needs import CPU, EVENT_LOOP, GIL, POOLS, Demand, NeedSite, Resource, ServerLoad
 from ..model.table import Quantity
 from ..model.traffic import Traffic
@@ -15,7 +16,7 @@ from .capacity import Capacity, waited_for
 
 _MIN_GAIN = 1.3
 _BUSY_UTILIZATION = 0.5
-_MAIN_SHARE = 0.3  # Code with less of a need or of a request's time is not worth changing alone.
+_MAIN_SHARE = 0.3  # Code with less of a need is not worth changing alone.
 _MOSTLY_GIL = 0.6
 _LIMIT_FACTOR = 4
 _THREAD_HOP_SECONDS = 0.0001
@@ -25,7 +26,7 @@ _THROTTLED_SHARE = 0.2
 
 
 class FixKind(Enum):
-    """Each has its action in the JSON, and its own sentence."""
+    """Each has its own sentence. Its value is its action in the JSON, made unique by a number."""
 
     THREAD = "use_thread", 1
     THREAD_FOR_SHORT_REQUESTS = "use_thread", 2
@@ -77,39 +78,52 @@ def find_fixes(
         problem: The wait that raised an alarm, if one did.
         overhead: The activity that takes much of the time, such as `compression`.
     """
-    first = [Fix(FixKind.LESS_OVERHEAD, activity=overhead)] if overhead else []
+    less_overhead = [Fix(FixKind.LESS_OVERHEAD, activity=overhead)] if overhead else []
     if capacity is None:
-        return first
-    load, site = capacity.load, problem.site if problem else None
-    resource = waited_for(site, load) if site else None
-    if site and site.route == "" and problem and problem.dominates and site.activity is None:
-        if site.cause == "event_loop":  # Its time is in no request's needs, so there is no sum.
-            return [Fix(FixKind.THREAD_FOR_BACKGROUND_CODE, code=site)]
-        if site.cause == "gil":
-            return first
-    if resource is None and (site or not _is_worth_raising(capacity)):
-        return first
-    resource = resource or (capacity.bound.resource if capacity.bound else None)
+        return less_overhead
+    # The time of code outside any request is in no request's needs, so the sum says nothing of it.
+    if problem and problem.dominates and problem.site.route == "" and not problem.site.activity:
+        if problem.site.cause == "event_loop":
+            return [Fix(FixKind.THREAD_FOR_BACKGROUND_CODE, code=problem.site)]
+        if problem.site.cause == "gil":
+            return less_overhead
+    load = capacity.load
+    resource = waited_for(problem.site, load) if problem else _limit_worth_raising(capacity)
     if resource is None or overhead == "setup":
-        return first
-
-    fixes = [*_for_cores(load)] if site and resource == CPU else []
-    if not fixes or fixes[0].kind is FixKind.FEWER_THREADS:
-        gains = [
-            *_use_thread(load, resource),
-            *_raise_limit(load, resource),
-            *_add_workers(load, resource),
-        ]
-        gains = [] if fixes else [each for each in gains if (each.gain or _MIN_GAIN) >= _MIN_GAIN]
-        fixes += sorted(gains, key=lambda each: -(each.gain or inf))
-        fixes += _do_less(load, resource, has_other_fix=bool(gains))
-    if site and resource == EVENT_LOOP and all(each.kind is not FixKind.THREAD for each in fixes):
-        fixes += _thread_for_short_requests(load, has_victims=_has_victims(traffic, site))
-    if site and site.cause == "thread_pool" and _has_victims(traffic, site):
-        fixes.insert(0, Fix(FixKind.OWN_POOL, code=site))
+        return less_overhead
+    if problem:
+        fixes = _for_wait(traffic, load, resource, problem.site)
+    else:
+        fixes = _for_capacity(load, resource)
     if load.demand.setup.uses_gpu:  # How much more the device can take is not measured.
         fixes = [replace(each, gain=None) for each in fixes]
-    return first + fixes
+    return less_overhead + fixes
+
+
+def _for_capacity(load: ServerLoad, resource: Resource) -> list[Fix]:
+    """Return what gives more of a resource, by gain, and then what needs less of it."""
+    candidates = (
+        *_use_thread(load, resource),
+        *_raise_limit(load, resource),
+        *_add_workers(load, resource),
+    )
+    fixes = [each for each in candidates if (each.gain or inf) >= _MIN_GAIN]
+    fixes.sort(key=lambda each: -(each.gain or inf))
+    return [*fixes, *_do_less(load, resource, has_other_fix=bool(fixes))]
+
+
+def _for_wait(traffic: Traffic, load: ServerLoad, resource: Resource, site: CauseSite) -> list[Fix]:
+    """A wait can also have a cure that adds no capacity, such as sparing other routes from it."""
+    if resource == CPU and (fix := _for_cores(load)):
+        if fix.kind is FixKind.FEWER_THREADS:
+            return [fix, *_do_less(load, CPU, has_other_fix=False)]
+        return [fix]
+    fixes = _for_capacity(load, resource)
+    if resource == EVENT_LOOP and all(each.kind is not FixKind.THREAD for each in fixes):
+        fixes += _thread_for_short_requests(load, has_victims=_has_victims(traffic, site))
+    if site.cause == "thread_pool" and _has_victims(traffic, site):
+        fixes.insert(0, Fix(FixKind.OWN_POOL, code=site))
+    return fixes
 
 
 def _has_victims(traffic: Traffic, holder: CauseSite) -> bool:
@@ -122,14 +136,28 @@ def _has_victims(traffic: Traffic, holder: CauseSite) -> bool:
     return bool(waits[is_other_route].sum() > _MAIN_SHARE * waits.sum())
 
 
-def _is_worth_raising(capacity: Capacity) -> bool:
-    """Tell whether a limit matters although no request waits for it yet."""
+def _limit_worth_raising(capacity: Capacity) -> Resource | None:
+    """Return the resource that sets the limit, if that matters although nothing waits for it."""
     if capacity.bound is None:
-        return False
+        return None
     resource, load = capacity.bound.resource, capacity.load
     need = load.demand.by_resource().get(resource, 0.0)
-    is_main_work = resource.kind not in POOLS and need >= max(_MAIN_SHARE * load.own_seconds, 0.005)
-    return is_main_work or (capacity.utilization or 0.0) >= _BUSY_UTILIZATION
+    is_main_work = resource.kind not in POOLS and is_material(need, load.causes.own_seconds)
+    is_busy = (capacity.utilization or 0.0) >= _BUSY_UTILIZATION
+    return resource if is_main_work or is_busy else None
+
+
+class _MainCode(NamedTuple):
+    """The function with most of a resource. The fields are those of `Fix`."""
+
+    code: NeedSite
+    seconds: float
+    gil_share: float
+
+    @property
+    def can_go_to_thread(self) -> bool:
+        """Only the app's own work can, and not the framework's or a middleware's."""
+        return self.code.in_app and not self.code.activity
 
 
 def _gain(load: ServerLoad, after: Demand) -> float | None:
@@ -137,46 +165,33 @@ def _gain(load: ServerLoad, after: Demand) -> float | None:
     return rate / before if rate and before else None
 
 
-def _main_code(demand: Demand, resource: Resource) -> tuple[NeedSite, float, float] | None:
-    """Return the function with most of a resource, its seconds, and their share with the GIL."""
+def _main_code(demand: Demand, resource: Resource) -> _MainCode | None:
     for code, seconds in demand.by_function(resource).items():
         if seconds >= _MAIN_SHARE * demand.by_resource().get(resource, 0.0) > 0:
             wall = max(demand.of_function(each, code) for each in (EVENT_LOOP, GIL, resource))
-            return code, seconds, demand.of_function(GIL, code) / wall
+            return _MainCode(code, seconds, demand.of_function(GIL, code) / wall)
     return None
 
 
 def _use_thread(load: ServerLoad, resource: Resource) -> Iterator[Fix]:
-    """Only the app's own code can be moved to a thread."""
     demand = load.demand
-    if resource != EVENT_LOOP or not (main := _main_code(demand, EVENT_LOOP)):
-        return
-    code, seconds, gil_share = main
-    if not code.in_app or code.activity or gil_share > _MOSTLY_GIL:
+    main = _main_code(demand, resource) if resource == EVENT_LOOP else None
+    if not (main and main.can_go_to_thread) or main.gil_share > _MOSTLY_GIL:
         return
     # This is the size of the executor behind `asyncio.to_thread`.
     pool = Resource("thread_pool", "to_thread", min(32, ceil(demand.setup.cores) + 4))
     moved = {
-        site._replace(resource=pool) if _moves_with(site, code) else site: each
-        for site, each in demand.by_site.items()
+        site._replace(resource=pool) if site.is_need_of(main.code, EVENT_LOOP) else site: seconds
+        for site, seconds in demand.by_site.items()
     }
     moved[NeedSite(EVENT_LOOP, "the hop")] = _THREAD_HOP_SECONDS
-    yield Fix(FixKind.THREAD, _gain(load, replace(demand, by_site=moved)), code, seconds, gil_share)
-
-
-def _moves_with(site: NeedSite, code: NeedSite) -> bool:
-    return (site.resource, site.function, site.file) == (EVENT_LOOP, code.function, code.file)
+    yield Fix(FixKind.THREAD, _gain(load, replace(demand, by_site=moved)), *main)
 
 
 def _thread_for_short_requests(load: ServerLoad, *, has_victims: bool) -> Iterator[Fix]:
     main, times = _main_code(load.demand, EVENT_LOOP), load.own_times
     short, long = (0.0, 0.0) if times is None else np.quantile(times, [0.25, 0.99])
-    if (
-        main
-        and main[0].in_app
-        and not main[0].activity
-        and (has_victims or long > _LONG_TO_SHORT * short)
-    ):
+    if main and main.can_go_to_thread and (has_victims or long > _LONG_TO_SHORT * short):
         yield Fix(FixKind.THREAD_FOR_SHORT_REQUESTS, None, *main)
 
 
@@ -198,34 +213,36 @@ def _raise_limit(load: ServerLoad, resource: Resource) -> Iterator[Fix]:
 
 def _add_workers(load: ServerLoad, resource: Resource) -> Iterator[Fix]:
     """Advise the fewest workers that give nearly all there is to gain from the cores."""
-    demand, setup = load.demand, load.demand.setup
-    # Each worker loads the model, so this goes no further than the cores ask for, or than 4 times.
-    is_computing = demand.by_resource().get(CPU, 0.0) > demand.by_resource().get(resource, 0.0) / 2
-    most = max(2 * setup.workers, min(int(setup.cores), 4 * setup.workers) * is_computing)
-    counts = range(setup.workers + 1, most + 1)
+    demand, setup, needs = load.demand, load.demand.setup, load.demand.by_resource()
+    if resource not in demand.max_rates():  # The sum would leave out the very limit.
+        return
+    # Each worker loads the model, so only work that needs the cores gets more than twice as many.
+    most = 2 * setup.workers
+    if needs.get(CPU, 0.0) > needs[resource] / 2:
+        most = max(most, min(int(setup.cores), 4 * setup.workers))
     gains = {
         count: _gain(load, replace(demand, setup=setup._replace(workers=count))) or 0.0
-        for count in counts
+        for count in range(setup.workers + 1, most + 1)
     }
-    count = next(count for count in counts if gains[count] >= 0.95 * max(gains.values()))
-    if resource in demand.max_rates():  # Otherwise the sum leaves out the very limit.
-        code, seconds, gil_share = _main_code(demand, resource) or (None, None, None)
-        is_gil_bound = resource in (EVENT_LOOP, GIL) and (gil_share or 0.0) > _MOSTLY_GIL
-        gil_share = gil_share if is_gil_bound else None
-        yield Fix(FixKind.WORKERS, gains[count], code, seconds, gil_share, resource, count)
+    enough = 0.95 * max(gains.values())
+    count = next(count for count, gain in gains.items() if gain >= enough)
+    code, seconds, gil_share = _main_code(demand, resource) or (None, None, 0.0)
+    is_gil_bound = resource in (EVENT_LOOP, GIL) and gil_share > _MOSTLY_GIL
+    shown_share = gil_share if is_gil_bound else None
+    yield Fix(FixKind.WORKERS, gains[count], code, seconds, shown_share, resource, count)
 
 
-def _for_cores(load: ServerLoad) -> Iterator[Fix]:
+def _for_cores(load: ServerLoad) -> Fix | None:
     """Tell throttling from other processes, and both from too many threads of the server's own."""
     setup = load.demand.setup
+    fewer_threads = Fix(FixKind.FEWER_THREADS, count=setup.native_threads)
     if setup.native_threads > ceil(setup.cores):
-        yield Fix(FixKind.FEWER_THREADS, count=setup.native_threads)
-    elif load.throttled_share >= _THROTTLED_SHARE:
-        yield Fix(FixKind.RAISE_QUOTA)
-    elif load.cores_used is not None and load.cores_used < _FULL_CORES * setup.cores:
-        yield Fix(FixKind.AWAY_FROM_RIVALS)
-    elif setup.native_threads > 1:
-        yield Fix(FixKind.FEWER_THREADS, count=setup.native_threads)
+        return fewer_threads
+    if load.throttled_share >= _THROTTLED_SHARE:
+        return Fix(FixKind.RAISE_QUOTA)
+    if load.cores_used is not None and load.cores_used < _FULL_CORES * setup.cores:
+        return Fix(FixKind.AWAY_FROM_RIVALS)
+    return fewer_threads if setup.native_threads > 1 else None
 
 
 def _do_less(load: ServerLoad, resource: Resource, *, has_other_fix: bool) -> Iterator[Fix]:

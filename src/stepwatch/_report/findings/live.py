@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..model.limit import LatencyTarget
 from ..model.notes import Caveat
-from ..model.target import LatencyTarget
 from ..model.traffic import Traffic
 from . import Findings, examine
 from .bottleneck import find_bottleneck

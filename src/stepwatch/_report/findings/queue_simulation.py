@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..model.limit import LatencyTarget
 from ..model.needs import CPU, GIL, Resource, ServerLoad
-from ..model.target import LatencyTarget
 from ..model.times import Floats
 
 _REQUESTS = 20_000
@@ -59,20 +59,21 @@ def latency_curve(model: QueueModel, quantile: float) -> list[tuple[float, float
 def _simulate(model: QueueModel, rate: float, requests: int) -> tuple[Floats, Floats]:
     """Return each request's wait for others, and its own time."""
     load, resource, max_rate = model
+    own_seconds = load.causes.own_seconds
     chance = np.random.default_rng(0)  # Every rate gets the same draws, so latency rises with it.
     arrivals = chance.exponential(1 / rate, requests).cumsum()
     sizes = np.ones(requests)
     if load.own_times is not None and load.own_times.mean():
         sizes = chance.choice(load.own_times, requests) / load.own_times.mean()
     # A request that runs on several cores at once acts as if there were fewer, faster ones.
-    need = min(load.demand.by_resource().get(resource, load.own_seconds), load.own_seconds)
+    need = min(load.demand.by_resource().get(resource, own_seconds), own_seconds)
     slots = max(round(max_rate * need), 1)
     held = slots / max_rate
     serve = _taking_turns if resource in (CPU, GIL) else _in_order
     # Where most of a request is something else, its length says little of this need.
-    needs = held * (sizes if need > load.own_seconds / 3 else np.ones(requests))
+    needs = held * (sizes if need > own_seconds / 3 else np.ones(requests))
     ends = serve(arrivals.tolist(), needs.tolist(), slots)
-    return np.array(ends) - arrivals - needs, sizes * max(load.own_seconds, held)
+    return np.array(ends) - arrivals - needs, sizes * max(own_seconds, held)
 
 
 def _in_order(arrivals: list[float], needs: list[float], slots: int) -> list[float]:

@@ -71,10 +71,8 @@ class _SizeSearch:
 
     def effects_of(self, name: str) -> list[SizeEffect]:
         """Return an effect for each threshold from which requests are significantly slower."""
-        values, times = (
-            self._table.column(Quantity.VALUE, name),
-            self._table.times(Quantity.VALUE, name),
-        )
+        values = self._table.column(Quantity.VALUE, name)
+        times = self._table.times(Quantity.VALUE, name)
         typical, effects = times.quantile(0.5), []
         for largest in sorted({times.quantile(each) for each in _LARGEST}):
             if largest <= max(typical, _MIN_RATIO * typical):

@@ -132,10 +132,8 @@ def _main_cause(mean: CauseBreakdown) -> tuple[str, bool]:
 
 def _notable_cause(mean: CauseBreakdown) -> str | None:
     """Return the largest wait if all waits together are notable, or else `UNKNOWN` if that is."""
-    waits, notable = (
-        [cause for cause in mean.by_cause if cause in WAITS],
-        _NOTABLE_SHARE * mean.total,
-    )
+    waits = [cause for cause in mean.by_cause if cause in WAITS]
+    notable = _NOTABLE_SHARE * mean.total
     if sum(map(mean.seconds, waits)) >= max(notable, MATERIAL_SECONDS):
         return waits[0]
     return UNKNOWN if mean.seconds(UNKNOWN) >= notable else None

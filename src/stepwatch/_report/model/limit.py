@@ -1,16 +1,18 @@
-"""A limit of `--fail-if`, and its syntax."""
+"""A limit of `--fail-if` and a target of `--target`, and their syntax."""
 
 import re
 from argparse import ArgumentTypeError
 from typing import NamedTuple
 
 _SECONDS_PER_UNIT = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6}
+_NUMBER = r"(?P<number>\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})"
+_STATISTIC = r"(?P<statistic>mean|median|p\d{1,2}(?:\.\d{1,4})?)"
+_TARGET = re.compile(rf"{_STATISTIC}\s*<=?\s*{_NUMBER}\s*(?P<unit>[muµμ]?s)", re.IGNORECASE)
 _LIMIT = re.compile(
-    r"(?:(?P<target>.+?)\s*[.:\s]\s*)??(?P<statistic>mean|median|p\d{1,2}(?:\.\d{1,4})?)\s*>=?\s*"
-    r"(?P<plus>\+?)\s*(?P<number>\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*(?P<unit>%|[muµμ]?s)",
+    rf"(?:(?P<target>.+?)\s*[.:\s]\s*)??{_STATISTIC}\s*>=?\s*"
+    rf"(?P<plus>\+?)\s*{_NUMBER}\s*(?P<unit>%|[muµμ]?s)",
     re.IGNORECASE,
 )
-_NUMBER = r"(?P<number>\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})"
 _SHARE_LIMIT = re.compile(
     rf"(?P<figure>error|failure)(?:s|[ _-]?rate)?\s*>=?\s*(?P<plus>\+?)\s*{_NUMBER}\s*%",
     re.IGNORECASE,
@@ -80,11 +82,35 @@ def parse_limit(text: str) -> FailLimit:
         raise ArgumentTypeError(
             f"{text[:100]!r} is no limit such as 'p95>+5%', 'predict.p50>1s' or 'errors>1%'.{hint}"
         )
-    statistic, unit = found["statistic"].lower().replace("median", "p50"), found["unit"].lower()
+    _, quantile, amount = _statistic_and_amount(found)
+    is_relative = found["unit"] == "%"
+    is_change = is_relative or bool(found["plus"])
+    return FailLimit(text, found["target"], quantile, amount, is_change, is_relative)
+
+
+class LatencyTarget(NamedTuple):
+    """A quantile of None is the mean."""
+
+    statistic: str
+    quantile: float | None
+    seconds: float
+
+
+def parse_target(text: str) -> LatencyTarget:
+    """Read a target such as p95<200ms, for argparse."""
+    if not (found := _TARGET.fullmatch(text.strip())):
+        hint = "" if "<" in text else " It needs a <, and quotes, or the shell takes that away."
+        raise ArgumentTypeError(
+            f"{text[:100]!r} is no target such as 'p95<200ms' or 'mean<1.5s'.{hint}"
+        )
+    return LatencyTarget(*_statistic_and_amount(found))
+
+
+def _statistic_and_amount(found: re.Match[str]) -> tuple[str, float | None, float]:
+    """Return the statistic's name, its quantile, and the amount in seconds or as a fraction."""
+    statistic = found["statistic"].lower().replace("median", "p50")
     quantile = None if statistic == "mean" else float(statistic[1:]) / 100
     if quantile == 0:
         raise ArgumentTypeError("a percentile must be above 0.")
-    is_relative = unit == "%"
-    amount = float(found["number"]) * _SECONDS_PER_UNIT.get(unit, 0.01)
-    is_change = is_relative or bool(found["plus"])
-    return FailLimit(text, found["target"], quantile, amount, is_change, is_relative)
+    scale = _SECONDS_PER_UNIT.get(found["unit"].lower(), 0.01)
+    return statistic, quantile, float(found["number"]) * scale

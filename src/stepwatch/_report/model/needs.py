@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from .causes import CauseBreakdown
@@ -35,6 +35,10 @@ class NeedSite(NamedTuple):
     line: int | None = None
     in_app: bool = False
     activity: str | None = None
+
+    def is_need_of(self, code: "NeedSite", resource: Resource) -> bool:
+        """Tell whether this is a need of that resource, at any line of another site's function."""
+        return (self.resource, self.function, self.file) == (resource, code.function, code.file)
 
 
 class ServerSetup(NamedTuple):
@@ -85,17 +89,12 @@ class Demand:
         sums: defaultdict[NeedSite, float] = defaultdict(float)
         for site, seconds in sites:
             if site.resource == resource:
-                sums[heaviest.setdefault((site.function, site.file, site.activity), site)] += (
-                    seconds
-                )
+                first = heaviest.setdefault((site.function, site.file, site.activity), site)
+                sums[first] += seconds
         return dict(sorted(sums.items(), key=lambda each: -each[1]))
 
     def of_function(self, resource: Resource, code: NeedSite) -> float:
-        return sum(
-            seconds
-            for site, seconds in self.by_site.items()
-            if (site.resource, site.function, site.file) == (resource, code.function, code.file)
-        )
+        return sum(each for site, each in self.by_site.items() if site.is_need_of(code, resource))
 
     def with_total(self, resource: Resource, seconds: float) -> "Demand":
         """Set a resource's need to a measured total. What the sites lack of it has no code."""
@@ -114,19 +113,17 @@ class ServerLoad:
     """All the traffic of a server, since its models share its resources. None is unknown.
 
     Attributes:
-        own_seconds: The mean request's time, less its waits for other requests.
         causes: Those of the mean request.
         rate, peak_rate: Requests a second, over all replicas.
         busy_share: The share of the time in which a worker had any request in flight.
         is_backlog_growing: Whether requests lately arrived faster than they ended.
-        own_times: A sample of `own_seconds`. None if waits inside the app hide how it varies.
+        own_times: A sample of the requests' times without waits. None if waits in the app hide it.
         cores_used: The CPU seconds a second of one replica's workers.
         throttled_share: The share of the kernel's periods in which the CPU quota ran out.
     """
 
     demand: Demand
-    own_seconds: float
-    causes: CauseBreakdown = field(default_factory=lambda: CauseBreakdown({}))
+    causes: CauseBreakdown
     replicas: int = 1
     rate: float | None = None
     peak_rate: float | None = None

@@ -201,6 +201,10 @@ class RequestTable:
         return RequestTable(rows, cells, self.columns)
 
 
+def has_outcome(rows: NDArray[np.void], outcomes: Sequence[str]) -> Mask:
+    return np.isin(rows["outcome"], list(map(OUTCOMES.index, outcomes)))
+
+
 def _pair_rows(rows: NDArray[np.void]) -> tuple[_Indexes, Floats]:
     """Return the row that each row merges into, and the new weights, which are 0 for those gone.
 

@@ -187,5 +187,11 @@ class BucketedTimes:
         return [(low or high / 2, high, count) for low, high, count in self.bars]
 
 
+def even_sample(times: Times, size: int) -> Floats:
+    """Return evenly spaced quantiles. The mean stands in for any that is not known."""
+    quantiles = (times.quantile((index + 0.5) / size) for index in range(size))
+    return np.array([times.mean if each is None else each for each in quantiles])
+
+
 def weighted_variance(values: Floats, weights: Floats) -> float:
     return float(np.average((values - np.average(values, weights=weights)) ** 2, weights=weights))

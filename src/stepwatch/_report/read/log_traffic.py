@@ -106,10 +106,7 @@ class LogTraffic:
     def of_all(self, sections: Sequence[LogSection], model: Model) -> Traffic:
         """Return the traffic of several sections of one format together."""
         table = self._table.where(np.isin(self._table.rows["section"], [s.code for s in sections]))
-        traffic = aggregate(
-            table, sections[0].key.source, model, np.zeros(len(table.rows), bool), {}
-        )
-        return self._with_load(traffic, sections)
+        return self._with_load(aggregate(table, sections[0].key.source, model), sections)
 
     def _with_load(self, traffic: Traffic, sections: Sequence[LogSection]) -> Traffic:
         if not (traffic.causes and self._loads):
@@ -140,13 +137,14 @@ def aggregate(
     table: RequestTable,
     source: Source,
     model: Model,
-    warm_up: Mask,
-    hold_by_route: Mapping[str, float],
+    warm_up: Mask | None = None,
+    hold_by_route: Mapping[str, float] = {},
 ) -> Traffic:
     """Return the traffic of any table of requests. The evidence leaves out `warm_up`."""
     if not (requests := round(table.requests())):
         return Traffic(source, model, requests=0)
     detail = table.rows["detail"]
+    warm_up = np.zeros(len(detail), bool) if warm_up is None else warm_up
     total, self_times = table.times(_MEASURE, TOTAL), table.means(Quantity.SELF_TIME)
     parts = in_request_order(
         PartTimes(part, table.times(Quantity.DURATION, part), max(self_times.get(part, 0.0), 0.0))
@@ -204,11 +202,8 @@ def _in_app(table: RequestTable) -> ExactTimes:
 def _in_steps(table: RequestTable) -> ExactTimes | None:
     steps = filter(is_step, table.names(Quantity.SELF_TIME))
     values = np.minimum(np.nan_to_num(table.column(Quantity.SELF_TIME, *steps)), table.total)
-    return (
-        ExactTimes(values, table.weight, float(np.sum(values * table.weight)))
-        if values.any()
-        else None
-    )
+    seconds = float(np.sum(values * table.weight))
+    return ExactTimes(values, table.weight, seconds) if values.any() else None
 
 
 def _outputs(table: RequestTable) -> Outputs:

@@ -92,9 +92,7 @@ class _ColumnCodes(dict[Any, int]):
 
     def __missing__(self, name: Any) -> int:
         if (code := self._add(name)) is None:
-            return self._fold(
-                name
-            )  # It is not remembered, since there may be no end to such names.
+            return self._fold(name)  # Not remembered, since there may be no end to such names.
         self[name] = code
         return code
 

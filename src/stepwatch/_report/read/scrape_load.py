@@ -35,8 +35,7 @@ def scrape_load(scrape: Scrape, traffic: Sequence[Traffic]) -> ServerLoad | None
     for each in traffic:
         for site, seconds in each.causes.mean.by_site.items() if each.causes else ():
             causes[site] = causes.get(site, 0.0) + seconds * (each.requests or 0) / requests
-    mean = CauseBreakdown(causes)
-    return ServerLoad(Demand(ServerSetup(workers, cores), by_site), mean.own_seconds, mean)
+    return ServerLoad(Demand(ServerSetup(workers, cores), by_site), CauseBreakdown(causes))
 
 
 def utilization(increase: Scrape, seconds: float) -> dict[Resource, float]:

@@ -7,7 +7,7 @@ from math import inf
 import numpy as np
 from numpy.typing import NDArray
 
-from ..model.causes import BEFORE_APP, STALL_SECONDS, CauseBreakdown
+from ..model.causes import STALL_SECONDS, CauseBreakdown
 from ..model.idle import idle_seconds, pauses
 from ..model.needs import CPU, EVENT_LOOP, Demand, ServerLoad, ServerSetup
 from ..model.request import (
@@ -19,14 +19,12 @@ from ..model.request import (
     WORKER_RATE,
 )
 from ..model.table import Mask, Quantity, RequestTable
-from ..model.times import Floats
+from ..model.times import Floats, even_sample
 
 _MEASURE = Quantity.MEASURE
 _MIN_REQUESTS, _MIN_SINCE_RESTART = 5, 20
 _RECENT_SECONDS = 60.0
-_MIN_BACKLOG_GROWTH = (
-    0.03  # Seconds of latency for each second, which is arrivals over ends, less 1.
-)
+_MIN_BACKLOG_GROWTH = 0.03  # Latency rises by this much a second if arrivals exceed ends by 3%.
 _MAX_WAIT_SHARE_IN_OWN_TIMES = 0.3
 _OWN_TIMES = 2000
 # An idle worker's timers and its sampler take about this much of a core. A CPU clock is used only
@@ -127,29 +125,27 @@ def _load(table: RequestTable, causes: CauseBreakdown, hosts: Mapping[int, str])
     )
     workers_by_host = _concurrent_workers(table, hosts)
     setup = _setup(table, max(workers_by_host.values()))
-    own_seconds = causes.own_seconds
-    before_app = sum(table.sum(Quantity.CAUSE, n) for n in _names_before_app(table)) / requests
-    waits_in_app = causes.total - before_app - own_seconds
     rate = requests / active_seconds
     return ServerLoad(
         _with_cpu_clocks(Demand(setup, by_site), table),
-        own_seconds,
         causes,
         replicas=len(workers_by_host),
         rate=rate,
         peak_rate=max(rate, _peak_rate(arrivals, weights, active_seconds)),
         busy_share=min(busy_seconds / active_seconds / setup.workers / len(workers_by_host), 1.0),
         is_backlog_growing=_is_backlog_growing(arrivals, totals),
-        own_times=None
-        if waits_in_app > _MAX_WAIT_SHARE_IN_OWN_TIMES * app_seconds
-        else _spread(table.column(_MEASURE, APP_SECONDS), table.weight),
+        own_times=_own_times(table, causes),
         cores_used=(used := _median(table.column(_MEASURE, CPU_RATE))) and used * setup.workers,
         throttled_share=table.sum(_MEASURE, THROTTLED_SHARE) / table.count(_MEASURE, NEEDS_BASIS),
     )
 
 
-def _names_before_app(table: RequestTable) -> list[object]:
-    return [name for name in table.names(Quantity.CAUSE) if name[0] in BEFORE_APP]
+def _own_times(table: RequestTable, causes: CauseBreakdown) -> Floats | None:
+    """Return a sample of the times in the app, unless much of them is waiting for others."""
+    in_app = table.times(_MEASURE, APP_SECONDS)
+    if in_app.mean - causes.own_seconds > _MAX_WAIT_SHARE_IN_OWN_TIMES * in_app.mean:
+        return None
+    return even_sample(in_app, _OWN_TIMES)
 
 
 def _active_and_busy_seconds(
@@ -204,10 +200,8 @@ def _with_cpu_clocks(demand: Demand, table: RequestTable) -> Demand:
         (EVENT_LOOP, LOOP_CPU_RATE, _IDLE_LOOP_RATE),
         (CPU, CPU_RATE, _IDLE_CPU_RATE),
     ):
-        cpu_rates, sampled = (
-            table.column(_MEASURE, measure),
-            demand.by_resource().get(resource, 0.0),
-        )
+        cpu_rates = table.column(_MEASURE, measure)
+        sampled = demand.by_resource().get(resource, 0.0)
         each = _median(np.maximum(cpu_rates - idle, idle / 10) / rates)
         if each and (not sampled or (_median(cpu_rates) or 0.0) > 5 * idle):
             # A blocking call holds the loop without using its CPU time.
@@ -218,11 +212,3 @@ def _with_cpu_clocks(demand: Demand, table: RequestTable) -> Demand:
 def _median(values: Floats) -> float | None:
     known = values[~np.isnan(values)]
     return float(np.median(known)) if len(known) else None
-
-
-def _spread(values: Floats, weights: Floats) -> Floats:
-    """Return evenly spaced quantiles, which are a sample with equal weights."""
-    order = values.argsort()
-    ranks = (np.arange(_OWN_TIMES) + 0.5) / _OWN_TIMES * weights.sum()
-    sample: Floats = values[order][weights[order].cumsum().searchsorted(ranks)]
-    return sample

@@ -103,17 +103,15 @@ def _overview(models: list[Findings], first_section: int) -> TextTable:
 def _section(findings: Findings, own_notes: list[str]) -> Iterator[Paragraph | TextTable | Figure]:
     traffic, verdict, tail = findings.traffic, findings.verdict, findings.tail
     colors = _colors(traffic)
-    sentences = wording.verdict(findings) + (wording.tail_verdict(tail, findings) if tail else "")
-    yield Paragraph(wording.verdict(findings), "verdict", "alarm" if verdict.alarm else "strong")
+    verdicts = wording.verdict(findings)
+    yield Paragraph(verdicts, "verdict", "alarm" if verdict.alarm else "strong")
     if tail:
-        yield Paragraph(
-            wording.tail_verdict(tail, findings),
-            "tail-verdict",
-            "alarm" if tail.alarm else "strong",
-        )
+        text = wording.tail_verdict(tail, findings)
+        verdicts += text
+        yield Paragraph(text, "tail-verdict", "alarm" if tail.alarm else "strong")
     yield from incident_paragraphs(traffic)
     if findings.capacity:
-        yield from _capacity(findings, findings.capacity, sentences)
+        yield from _capacity(findings, findings.capacity, verdicts)
     if traffic.causes and (causes := traffic.causes.mean.shares()):
         yield _causes_table(causes, verdict.cause)._replace(heading="Causes")
     if traffic.parts or traffic.total:

@@ -121,12 +121,8 @@ def _verdict_json(verdict: Verdict | TailVerdict, sentence: str) -> dict[str, An
 
 
 def capacity_json(capacity: Capacity) -> dict[str, Any]:
-    bound, code, target, setup = (
-        capacity.bound,
-        capacity.code,
-        capacity.target,
-        capacity.load.demand.setup,
-    )
+    bound, code, target = capacity.bound, capacity.code, capacity.target
+    setup = capacity.load.demand.setup
     return {
         "requests_per_second": capacity.requests_per_second,
         "max_requests_per_second": capacity.max_requests_per_second,

@@ -4,7 +4,7 @@ from ..findings.capacity import ALONE_SHARE, Capacity, TargetRate
 from ..findings.fixes import Fix, FixKind
 from ..formatting import duration, number, percent, pluralize
 from ..model.needs import POOLS, Resource
-from .terms import ACTIVITY_WORDS, POOL_NOUNS, function, place
+from .terms import ACTIVITY_WORDS, POOL_NOUNS, capitalized, function, place, pool
 
 _LIGHT_UTILIZATION, _FULL_UTILIZATION = 0.5, 0.7
 _CHEAPER_MODEL = "batch requests, or use a smaller or quantised model"
@@ -32,11 +32,11 @@ def resource(found: Resource, capacity: Capacity) -> str:
 def _pool(found: Resource) -> str:
     if found.name == "batcher":
         return "the batcher"
-    size = f" of {found.size:,}" if found.size and found.kind != "lock" else ""
     if found.kind == "thread_pool":
+        size = f" of {found.size:,}" if found.size else ""
         return f"{'anyio' if found.name == 'anyio' else 'an executor'}'s pool{size} threads"
-    place = f" at {found.name}" if ":" in (found.name or "") else ""
-    return f"the {POOL_NOUNS[found.kind]}{size}{place}"
+    where = f" at {found.name}" if ":" in (found.name or "") else ""
+    return f"the {pool(found.kind, found.size)}{where}"
 
 
 def capacity(found: Capacity) -> str:
@@ -186,6 +186,6 @@ def _workers(found: Fix, name: str, time: str) -> str:
         "a thread" if found.resource and found.resource.kind == "event_loop" else "more threads"
     )
     return (
-        f"{name[0].upper()}{name[1:]} holds the GIL for {percent(found.gil_share)} of its {time}, "
+        f"{capitalized(name)} holds the GIL for {percent(found.gil_share)} of its {time}, "
         f"so {threads} will not help. {advice}."
     )

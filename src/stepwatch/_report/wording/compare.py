@@ -8,7 +8,6 @@ from ..compare.pairing import Pairing
 from ..compare.uncertainty import MIN_REQUESTS, requests_needed
 from ..compare.verdict import ChangeVerdict, Explanation
 from ..formatting import duration, number, percent, pluralize
-from ..model.parts import Part, is_step
 from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL, Extent
 from . import notes, terms
 from .terms import CAUSE_WORDS, HOW_TO_DIAGNOSE
@@ -103,10 +102,8 @@ def _result(comparison: Comparison, found: ChangeVerdict) -> str:
         fewest = min(side.requests for side in comparison.sides)
         return f"Cannot tell: one side has {fewest} of the {MIN_REQUESTS} requests it takes."
     if found.explanation is Explanation.HIDDEN_WAIT:
-        before, after = (
-            duration(comparison.whole.before.mean),
-            duration(comparison.whole.after.mean),
-        )
+        before = duration(comparison.whole.before.mean)
+        after = duration(comparison.whole.after.mean)
         return (
             f"Cannot tell: the mean in the app went from {before} to {after}, but "
             f"{comparison.blocked_side}, a blocked event loop seems to have kept requests waiting "
@@ -129,7 +126,7 @@ def _went(comparison: Comparison, statistic: str) -> str:
 
 
 def _explanation(comparison: Comparison, found: ChangeVerdict) -> str:
-    changed = [(_name(part), signed_duration(seconds)) for part, seconds in found.changed_parts]
+    changed = [(terms.part_name(part), signed_duration(each)) for part, each in found.changed_parts]
     match found.explanation, changed:
         case Explanation.LOOP_CHANGED, _:
             state = "no longer" if comparison.moved_wait == RISE else "now"
@@ -138,7 +135,7 @@ def _explanation(comparison: Comparison, found: ChangeVerdict) -> str:
             names = " and ".join(f"{name} ({seconds})" for name, seconds in changed)
             return f"Within it, {names} did change."
         case Explanation.ONE_PART, [(name, seconds)]:
-            return f"{name[0].upper()}{name[1:]} explains it, with {seconds}."
+            return f"{terms.capitalized(name)} explains it, with {seconds}."
         case Explanation.STEP_AND_QUEUE, [(step, seconds), (queue, queue_seconds)]:
             return (
                 f"{step} explains it, with {seconds}, which a queue magnifies: {queue} changed by "
@@ -168,9 +165,8 @@ def _changed_function(function: FunctionChange) -> str:
     name, change = terms.function(function.site), function.change
     before, after = duration(change.before or 0.0), duration(change.after or 0.0)
     if function.key.wait:
-        words = CAUSE_WORDS[function.key.wait]
-        where = f"while {name} {words.deed}" if words.deed else f"in {name}"
-        return f"The time spent {words.activity} {where} went from about {before} to {after}."
+        spent = f"{CAUSE_WORDS[function.key.wait].activity} {terms.where_spent(function.site)}"
+        return f"The time spent {spent} went from about {before} to {after}."
     if function.status == "new":
         return f"{name} is new, and takes about {after}."
     if function.status == "gone":
@@ -192,10 +188,6 @@ def _changed_rate(rate: RateChange) -> str:
             "do not show the same fixed number of clients."
         )
     return ""
-
-
-def _name(part: Part) -> str:
-    return f"`{part}`" if is_step(part) else terms.subject(part)
 
 
 def check(found: LimitCheck) -> str:

@@ -5,7 +5,6 @@ from math import ceil
 
 from ..compare.incidents import Incident
 from ..formatting import clock_time, duration, number, percent, pluralize
-from ..model.parts import is_step
 from . import terms
 
 
@@ -21,16 +20,13 @@ def incident(found: Incident) -> str:
         sentences.append(f"{share} of them failed, against {usual}.")
     if found.part:
         part, seconds = found.part
-        name = f"`{part}`" if is_step(part) else terms.subject(part)
-        sentences.append(f"{name[0].upper()}{name[1:]} grew most, by {duration(seconds.rise)}.")
+        name = terms.capitalized(terms.part_name(part))
+        sentences.append(f"{name} grew most, by {duration(seconds.rise)}.")
     if found.cause:
         site, seconds = found.cause
-        words = terms.CAUSE_WORDS[site.cause]
-        code = ""
-        if site.function:
-            name = terms.function(site)
-            code = f", while {name} {words.deed}" if words.deed else f", in {name}"
-        sentences.append(f"About {duration(seconds.rise)} more was spent {words.activity}{code}.")
+        activity = terms.CAUSE_WORDS[site.cause].activity
+        code = f", {terms.where_spent(site)}" if site.function else ""
+        sentences.append(f"About {duration(seconds.rise)} more was spent {activity}{code}.")
     if found.rate:
         rate, usual = map(number, found.rate)
         sentences.append(f"There were {rate} requests a second, against {usual}.")

@@ -11,7 +11,7 @@ from ..model.causes import BEFORE_APP, HELD_BY_OTHERS, CauseSite, Culprit
 from ..model.request import FIRST_TOKEN
 from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL, CauseEvidence, Extent, Outputs, Tail
 from . import capacity
-from .terms import ACTIVITY_WORDS, CAUSE_WORDS, HOW_TO_DIAGNOSE, POOL_NOUNS, function, subject
+from .terms import ACTIVITY_WORDS, CAUSE_WORDS, HOW_TO_DIAGNOSE, function, pool, subject
 
 _LONG_HOLD_SECONDS = 0.01  # Far more than a server and a framework need for one request.
 _NEARLY_ALL = 0.8  # A function with less of a cause's time has its share of it stated.
@@ -173,8 +173,7 @@ def _spent_on(site: CauseSite, share: float | None, whole: str = "time") -> str:
         return f"{about} in the queue of a batcher of the app's"
     if (resource := site.resource) is None:
         return _spent(site.cause, share, whole)
-    size = f" of {resource.slots:,}" if resource.slots and resource.kind != "lock" else ""
-    return f"{about} waiting for a {POOL_NOUNS[resource.kind]}{size}, in {function(resource)}"
+    return f"{about} waiting for a {pool(resource.kind, resource.slots)}, in {function(resource)}"
 
 
 def _with_code(opening: str, culprit: Culprit, hold: MeanLoopHold | None = None) -> str:

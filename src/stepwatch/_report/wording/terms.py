@@ -134,6 +134,26 @@ def subject(part: parts.Part) -> str:
     return _SUBJECTS.get(part, str(part))
 
 
+def part_name(part: parts.Part) -> str:
+    """Like `subject`, but with a step's name as code."""
+    return f"`{part}`" if parts.is_step(part) else subject(part)
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def pool(kind: str, size: int | None) -> str:
+    """Return text such as "semaphore of 8"."""
+    return POOL_NOUNS[kind] + (f" of {size:,}" if size and kind != "lock" else "")
+
+
+def where_spent(site: CauseSite) -> str:
+    """Return text such as "in `f` (app.py:1)", or "while `f` (app.py:1) holds it" for a wait."""
+    deed = CAUSE_WORDS[site.cause].deed
+    return f"while {function(site)} {deed}" if deed else f"in {function(site)}"
+
+
 def place(file: str | None, line: int | None) -> str:
     """Return text such as "model.py:41", or "" if the file is unknown."""
     return f"{file}:{line}" if file and line else file or ""

@@ -85,6 +85,7 @@ def docker(line, size=16384):
 
 SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
+    "carriage returns": lambda text: text.replace("\n", "\r"),
     "bom": lambda text: "\ufeff" + text,
     "spaces": each_line(lambda line: f"  {line[:-1]} \t\n\n"),
     "no last newline": str.rstrip,
@@ -94,7 +95,6 @@ SAVED = {
 LOGGED = {
     "kubectl": each_line(lambda line: f"[pod/m-7d/app] 2026-01-05T09:30:01.042Z {line}"),
     "colors": each_line(lambda line: f"\x1b[32mweb-1 | \x1b[0m{line[:-1]}\x1b[0m\n"),
-    "carriage returns": lambda text: text.replace("\n", "\r"),
     "non-breaking spaces": lambda text: text.replace(" ", "\xa0"),
     "double spaces": lambda text: text.replace(" ", "  "),
     "fields in the prefix": each_line(lambda line: f'pod=a user="it\'s" {{"b": 1}} {line}'),
@@ -215,3 +215,10 @@ def test_sources_with_nothing_to_report(traffic, report, save, tmp_path):
     traffic.serve(predict=1)
     empty = save("")
     assert report.json(traffic.json, empty)["warnings"] == [f"{empty} holds no requests."]
+
+
+def test_carriage_returns_in_a_scrapes_labels_and_at_the_ends_of_its_lines(traffic, report, save):
+    traffic.serve("a\rb", predict=10)
+    lines = traffic.scrape.read_bytes().split(b"\n")
+    samples = [each for each in lines if not each.startswith(b"#")]
+    assert report.model(save(b"\r".join(samples))) == report.model(traffic.scrape)

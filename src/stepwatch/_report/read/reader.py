@@ -35,6 +35,10 @@ _find_open_value = re.compile(
 ).search
 # Splits the text before TorchServe's first "|#" into a prefix and `Name.unit:value`.
 _split_at_metric = re.compile(r"(.*\[METRICS\]|.*\s|)(.*)").match
+# A carriage return ends a line, except inside a scrape's `{label="value"}`, where it is data.
+_split_at_carriage_returns = re.compile(
+    r'[^\r{]*+\{(?:[\w=, ]|"(?:[^"\\]|\\.)*+")*+[^\r]*+|[^\r]++'
+).findall
 _find_process = re.compile(r" (\d{1,10}) (?:stepwatch|kserve)\.trace\b").search
 _decode_json = json.JSONDecoder().raw_decode
 
@@ -112,11 +116,13 @@ class LineReader:
 
     def _read_line(self, line: str) -> bool:
         """Read a line, and tell whether the report had a use for it."""
-        if is_scrape_line(line):
-            return self.servers.read_line(line)
-        if "\r" in line:  # It is data in a scrape's label, but in a log it ends a line.
-            return sum(map(self._read_log_line, line.split("\r"))) > 0
-        return self._read_log_line(line)
+        used = False
+        for each in _split_at_carriage_returns(line) if "\r" in line[:-2] else (line,):
+            if is_scrape_line(each):
+                used |= self.servers.read_line(each)
+            else:
+                used |= self._read_log_line(each)
+        return used
 
     def _read_log_line(self, line: str) -> bool:
         """Read a line's record. Any text before it is a prefix, such as a timestamp.

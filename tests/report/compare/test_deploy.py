@@ -80,6 +80,21 @@ def test_many_functions_that_have_not_changed(compare, save):
     assert found == {"no_clear_change"}
 
 
+def test_a_small_side_effect_and_a_stray_sample_are_left_out(compare, save):
+    def side(queued_ms, core_ms):
+        code = {"function": "classify", "file": "app.py", "line": 3}
+        waits = [cause("event_loop", queued_ms, **code), cause("cpu_wait", core_ms, **code)]
+        usual = line(*waits, cause("running", 22, **code))
+        stray = line(*waits, cause("running", 22, function="validate", file="lib.py"), weight=20)
+        return save(log(*[usual] * 200, stray), str(queued_ms))
+
+    model = compare.model(side(155, 0.2), side(62, 3))
+    assert "while `classify` (app.py:3) blocks it" in model["verdict"]["sentence"]
+    assert "waiting for a core" not in model["verdict"]["sentence"]
+    assert {each["wait"] for each in model["functions"]} == {None, "event_loop", "cpu_wait"}
+    assert {each["function"] for each in model["functions"]} == {"classify"}
+
+
 def test_the_page_draws_the_difference_of_the_stacks(compare, save, before, tmp_path):
     after = save(sampled(2, model=50, audit=20, first_line=30))
     compare.run(before, after, "--html", tmp_path / "page.html")

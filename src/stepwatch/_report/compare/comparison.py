@@ -24,6 +24,7 @@ RISE, FALL = 1, -1
 _MIN_RELATIVE_CHANGE, _MIN_SECONDS = 0.01, 1e-6  # A smaller change is never called clear.
 _MIN_FUNCTION_SHARE = 0.005  # Of the mean request. A function with less is not compared.
 _MAX_FUNCTIONS = 30  # Those whose time differs most.
+_MIN_STANDARD_ERRORS = 3  # A mean that rests on n samples is about √n standard errors above zero.
 # A log with a longer autocorrelation time, and fewer effective requests, gets a note.
 _LONG_AUTOCORRELATION_TIME, _FEW_EFFECTIVE_REQUESTS = 5, 30
 
@@ -292,6 +293,8 @@ class Comparison:
             pair = SamplePair(self.before.sites(before.by_site), self.after.sites(after.by_site))
             # Bonferroni's correction: each function is another chance of a false finding.
             direction = pair.change(alpha=ALPHA / len(functions)).direction
+            if not (direction or _is_well_sampled(pair.before) or _is_well_sampled(pair.after)):
+                continue
             site = representative_site(before, after, RISE if after.total >= before.total else FALL)
             changes.append(FunctionChange(key, site, pair.change()._replace(direction=direction)))
         return changes
@@ -339,3 +342,7 @@ class Comparison:
             if not side.source.lists_requests and not times.ranks and side.traffic.total:
                 notes.append(Caveat.ONLY_MEANS())
         return without_repeats(notes)
+
+
+def _is_well_sampled(times: SampleStatistics) -> bool:
+    return times.count * times.mean**2 > _MIN_STANDARD_ERRORS**2 * times.variance

@@ -12,6 +12,7 @@ from .uncertainty import MIN_REQUESTS
 
 _QUEUES = (*WAITS_BEFORE_APP, BEFORE_STEPS, QUEUE)
 _NOTABLE_CHANGE = 0.02  # Of the mean request, for a part or a function to be named.
+_NOTABLE_SIDE_EFFECT = 0.1  # Of the mean's change, for a wait or a change that goes against it.
 _MAX_NAMED_FUNCTIONS = 3
 _MAGNIFIABLE_CHANGE = 0.05  # Of the time in steps. A step that grows by less moves no queue.
 
@@ -132,25 +133,27 @@ def _explained_by_part(
 
 def _changed_functions(comparison: Comparison) -> list[FunctionChange]:
     """Return the largest clear changes. Waits come last, since they follow from the others."""
-    notable = _NOTABLE_CHANGE * min(comparison.whole.before.mean, comparison.whole.after.mean)
-    changed = [
+    before, after = comparison.whole.before.mean, comparison.whole.after.mean
+
+    def is_notable(function: FunctionChange) -> bool:
+        seconds, least = function.change.seconds or 0.0, _NOTABLE_CHANGE * min(before, after)
+        if function.key.wait or seconds * (after - before) < 0:
+            least = max(least, _NOTABLE_SIDE_EFFECT * abs(after - before))
+        return abs(seconds) > least
+
+    def movement(function: FunctionChange) -> object:
+        return function.key.name, function.key.file, function.change.direction
+
+    clear = [each for each in comparison.functions if each.change.direction]
+    waits = [each for each in clear if each.key.wait and is_notable(each)]
+    # Behind a long queue, a function's own time is a small part of the total that it decides.
+    moved_queues = set(map(movement, waits))
+    own = [
         each
-        for each in comparison.functions
-        if each.change.direction
-        # Behind a long queue, a function's own time is a small part of the total that it decides.
-        and (abs(each.change.seconds or 0.0) > notable or _has_moved_its_queue(each, comparison))
+        for each in clear
+        if not each.key.wait and (is_notable(each) or movement(each) in moved_queues)
     ]
-    return sorted(changed, key=lambda each: bool(each.key.wait))[:_MAX_NAMED_FUNCTIONS]
-
-
-def _has_moved_its_queue(function: FunctionChange, comparison: Comparison) -> bool:
-    return any(
-        each.key.wait
-        and each.key[:2] == function.key[:2]
-        and each.change.direction == function.change.direction
-        and each is not function
-        for each in comparison.functions
-    )
+    return (own + waits)[:_MAX_NAMED_FUNCTIONS]
 
 
 def _changed_site(

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from .._report.compare.limits import check_comparisons
+from .._report.compare.limits import check_comparisons, check_new_models
 from .._report.compare.pairing import of_version, pair, two_versions
 from .._report.errors import CommandError
 from .._report.model.traffic import Traffic
@@ -30,6 +30,7 @@ def compare(options: Namespace) -> int:
         )
     warnings += unpaired(pairing)
     checks = check_comparisons(options.fail_if, comparisons)
+    checks += check_new_models(options.fail_if, pairing.only_after)
     document = compare_document(comparisons, warnings, checks)
     if options.html:
         write_page(options.html, document)

@@ -106,6 +106,13 @@ def test_a_build_that_fails_every_request_fast(compare, save, count):
     assert compare.limit("errors>0%", before, before) == UNCLEAR
 
 
+def test_failures_under_a_name_that_the_earlier_side_lacks(compare, save):
+    healthy = log(*[line(ms=50, model="a")] * 50)
+    before = save(healthy + log(*[line(ms=50, model="b")] * 50), "before")
+    after = save(healthy + log(*[line(ms=1, model="unknown", outcome="error")] * 50))
+    assert compare.run(before, after, "--fail-if", "errors>10%")[0] == 3
+
+
 def test_limits_on_capacity(compare, save):
     def side(ms):
         keys = {"needs": [{"kind": "event_loop", "seconds": ms / 1000}], "server": server()}

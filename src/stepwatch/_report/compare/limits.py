@@ -62,6 +62,15 @@ def check_comparisons(limits: list[FailLimit], comparisons: list[Comparison]) ->
     ]
 
 
+def check_new_models(limits: list[FailLimit], models: list[Traffic]) -> list[LimitCheck]:
+    """Hold the models that only the later side has to the limits on errors and failures.
+
+    Requests that fail before their first step can be logged under no model's name.
+    """
+    on_outcomes = [each for each in limits if each.figure in _OUTCOMES and not each.is_change]
+    return check_traffic(on_outcomes, models) if models else []
+
+
 def check_traffic(limits: list[FailLimit], models: list[Traffic]) -> list[LimitCheck]:
     """Hold each model of a report to each limit that applies to it."""
     for limit in limits:

@@ -307,3 +307,12 @@ def test_requests_still_vary_if_only_some_waits_at_the_server_were_measured(mode
     for each in lines[1::2]:
         each |= {"server_queue_seconds": None, "causes": each["causes"][1:]}
     assert "alike" not in model(lines, "--target", "p95<1s")["capacity"]["target"]["sentence"]
+
+
+def test_twice_the_capacity_takes_twice_the_replicas(model):
+    lines = []
+    for host in "abc":
+        lines += steady(*on_the_loop(1, 40), 50, keys={"labels": MODEL | {"hostname": host}})
+    last = model(lines)["fixes"][-1]
+    assert last["sentence"].startswith("Run 6 replicas")
+    assert last["max_requests_per_second"] == about(300)

@@ -149,8 +149,9 @@ def _change(found: Fix, capacity: Capacity | None) -> str:
                 f"Each call uses {found.count} native threads, and several run at once. Use one, "
                 "with `torch.set_num_threads(1)` or OMP_NUM_THREADS=1."
             )
-        case FixKind.MORE_CORES:
-            return "Add a replica, or double both the cores and the workers."
+        case FixKind.MORE_CORES if capacity:
+            replicas = 2 * capacity.load.replicas
+            return f"Run {replicas} replicas, or double both the cores and the workers."
         case FixKind.RAISE_QUOTA if capacity:
             load = capacity.load
             return (

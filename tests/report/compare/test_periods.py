@@ -91,12 +91,36 @@ def test_steady_traffic_shows_none(report, save, name):
     assert report.model(save(log(*served(1, 1500, **STEADY[name]))))["periods"] == []
 
 
+def table_of(seconds):
+    rows = np.zeros(len(seconds), ROW)
+    rows["total"], rows["weight"], rows["arrived_at"] = seconds, 1, np.arange(len(seconds))
+    return RequestTable(rows, np.zeros(0, CELL), [])
+
+
+def test_a_queue_that_builds_up_by_chance_is_seldom_a_period():
+    def four_workers_at_load_80(seed):
+        chance, now, free_at = random.Random(seed), 0.0, [0.0] * 4
+        for _ in range(200):
+            now += chance.expovariate(0.8 * 4)
+            end = max(now, free_at[0]) + chance.uniform(0.6, 1.4)
+            free_at = sorted([end, *free_at[1:]])
+            yield end - now
+
+    logs = (table_of(list(four_workers_at_load_80(seed))) for seed in range(200))
+    assert sum(bool(find_periods(each)) for each in logs) <= 2
+
+
+def test_latency_that_climbs_steadily_is_a_period():
+    seconds = np.random.default_rng(1).lognormal(-3, 0.25, 500)
+    seconds[250:350] *= np.linspace(1, 20, 100)
+    (period,) = find_periods(table_of(seconds))
+    assert (period.start, period.last_arrival) == approx((250, 350), abs=20)
+
+
 def test_a_slow_drift_does_not_hide_a_short_period():
     drift = 0.1 * np.sin(np.linspace(0, 7, 50_000))
     seconds = 0.05 * np.exp(np.random.default_rng(1).normal(drift, 0.25))
     seconds[30_000:30_400] *= 2.5
-    rows = np.zeros(len(seconds), ROW)
-    rows["total"], rows["weight"], rows["arrived_at"] = seconds, 1, np.arange(len(seconds))
-    table = RequestTable(rows, np.zeros(0, CELL), [])
+    table = table_of(seconds)
     (period,) = find_periods(table)
     assert np.flatnonzero(period.mask(table))[[0, -1]] == approx([30_000, 30_400], abs=20)

@@ -32,6 +32,7 @@ _MIN_SCORE_RATIO = 5.0  # Of a period's score to that of the first stretch past 
 _MIN_Z_SCORE, _MIN_Z_SCORE_IN_SWINGS = 6.5, 9.0
 _MIN_WINDOWS = 8  # From fewer, the swings of the rest cannot be estimated.
 _FEW_EFFECTIVE_REQUESTS = 40  # With only so many independent ones, the swings count double.
+_MAX_TIME_IN_PERIOD = 20.0  # With more autocorrelation, a steady climb in latency would be hidden.
 _MIN_SHARE_OF_REST = 0.25
 
 
@@ -137,7 +138,7 @@ def _significant(candidates: list[slice], values: Floats, weights: Floats) -> li
             # The whole log's deviation is a floor, since the rest may have no failure at all.
             by_chance = sqrt(1 / requests + 1 / rest_count) * max(
                 _MIN_Z_SCORE * deviation,
-                _MIN_Z_SCORE_IN_SWINGS * _swing(*rest, stretch.stop - stretch.start),
+                _MIN_Z_SCORE_IN_SWINGS * _swing(*rest, values[stretch]),
             )
             if excess >= max(_MIN_EXCESS, by_chance):
                 passed.append(stretch)
@@ -146,19 +147,32 @@ def _significant(candidates: list[slice], values: Floats, weights: Floats) -> li
     return []
 
 
-def _swing(values: Floats, weights: Floats, window: int) -> float:
+def _swing(values: Floats, weights: Floats, in_period: Floats) -> float:
     """Return the deviation of independent values whose means over a window would vary as much.
 
     This is the method of overlapping batch means. A window of the period's own length keeps a slow
     drift, as from night to day, from hiding a short period.
     """
-    window = max(min(window, len(values) // _MIN_WINDOWS), 1)
+    window = max(min(len(in_period), len(values) // _MIN_WINDOWS), 1)
     sums, counts = (np.r_[0, each.cumsum()] for each in (values * weights, weights))
     sums, counts = (each[window:] - each[:-window] for each in (sums, counts))
     if not (variance := weighted_variance(values, weights)):
         return 0.0
     long_run_variance = float(np.var(sums / counts) * counts.mean())
-    # A short log of a busy queue has met few of its swings, and underestimates them.
-    autocorrelation_time = long_run_variance / variance
+    # A short log of a busy queue has met few of its swings, and underestimates them. Its only
+    # long queue may even be the period, so the period's own values count as evidence of them too.
+    autocorrelation_time = max(long_run_variance / variance, _autocorrelation_time(in_period))
     allowance = _FEW_EFFECTIVE_REQUESTS * autocorrelation_time / float(weights.sum())
     return sqrt(long_run_variance) * (1 + allowance)
+
+
+def _autocorrelation_time(values: Floats) -> float:
+    """Estimate it from how much more distant values differ than neighbours do, as for AR(1).
+
+    Medians keep a step at either end of the values from counting.
+    """
+    lag = max(len(values) // _MIN_WINDOWS, 2)
+    if len(values) <= lag:
+        return 1.0
+    near, far = (float(np.median(np.abs(values[each:] - values[:-each]))) for each in (1, lag))
+    return min(2 * (far / near) ** 2 - 1, _MAX_TIME_IN_PERIOD) if near else 1.0

@@ -44,6 +44,7 @@ def test_the_function_that_changed_is_named_and_not_the_largest(compare, save, b
     verdict, place = model["verdict"], (edit.get("file", "app.py"), edit.get("first_line", 10))
     assert (verdict["function"], verdict["file"], verdict["line"]) == ("lookup", *place)
     assert re.findall("`(.*?)`", verdict["sentence"]) == ["lookup"]
+    assert "outside any step" not in verdict["sentence"]
     assert results(model) == {"lookup": "slower", "model": "no_clear_change"}
     assert model["functions"][0]["per_request"]["change_seconds"] == approx(0.015, rel=0.15)
     assert model["causes"][0]["function"] == "lookup"

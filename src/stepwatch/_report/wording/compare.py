@@ -8,6 +8,7 @@ from ..compare.pairing import Pairing
 from ..compare.uncertainty import MIN_REQUESTS, requests_needed
 from ..compare.verdict import ChangeVerdict, Explanation
 from ..formatting import duration, number, percent, pluralize
+from ..model.parts import OUTSIDE_STEPS
 from ..model.traffic import MIN_REQUESTS_TO_EXPLAIN_TAIL, Extent
 from . import notes, terms
 from .terms import CAUSE_WORDS, HOW_TO_DIAGNOSE
@@ -127,6 +128,7 @@ def _went(comparison: Comparison, statistic: str) -> str:
 
 def _explanation(comparison: Comparison, found: ChangeVerdict) -> str:
     changed = [(terms.part_name(part), signed_duration(each)) for part, each in found.changed_parts]
+    has_steps = any(side.has_steps for side in comparison.sides)
     match found.explanation, changed:
         case Explanation.LOOP_CHANGED, _:
             state = "no longer" if comparison.moved_wait == RISE else "now"
@@ -134,6 +136,8 @@ def _explanation(comparison: Comparison, found: ChangeVerdict) -> str:
         case Explanation.PARTS_CHANGED, _:
             names = " and ".join(f"{name} ({seconds})" for name, seconds in changed)
             return f"Within it, {names} did change."
+        case Explanation.ONE_PART, _ if found.part is OUTSIDE_STEPS and not has_steps:
+            return ""  # That part is then the whole time in the app.
         case Explanation.ONE_PART, [(name, seconds)]:
             return f"{terms.capitalized(name)} explains it, with {seconds}."
         case Explanation.STEP_AND_QUEUE, [(step, seconds), (queue, queue_seconds)]:

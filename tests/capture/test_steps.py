@@ -362,7 +362,7 @@ def test_decorated_functions_keep_their_types(tmp_path):
         assert_type(Handler.static(1), int)
         assert_type(instrument(Starlette(), model_name="m"), Starlette)
         Handler().plain("no")  # type: ignore[arg-type]
-        instrument(Starlette(), model="m")  # type: ignore[arg-type]
+        instrument(Starlette(), model="m")  # type: ignore[call-arg]
         '''
         print(api.run(["--strict", "-c", code])[0])
     """

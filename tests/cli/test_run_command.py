@@ -90,15 +90,22 @@ def test_the_served_app_gets_none_of_the_reports_packages(folder):
 
 
 @pytest.mark.server
-def test_ctrl_c_prints_the_report_of_this_run(folder):
+@pytest.mark.parametrize("by_variables", [False, True], ids=["options", "variables"])
+def test_ctrl_c_prints_the_report_of_this_run(folder, monkeypatch, by_variables):
     (folder / "kept.jsonl").write_text("an earlier line\n")
-    arguments = "main:app --step main:encode,main:hang --model-name m --log kept.jsonl"
+    arguments = "main:app --model-name m"
+    if by_variables:
+        monkeypatch.setenv("STEPWATCH_STEPS", "main:encode,main:hang")
+        monkeypatch.setenv("STEPWATCH_LOG", "kept.jsonl")
+    else:
+        arguments += " --step main:encode,main:hang --log kept.jsonl"
     with run(folder, arguments) as server:
         ids = [server.client.get("/predict").headers["x-request-id"] for _ in range(20)]
         eventually(lambda: "press Ctrl-C" in server.log)
         output = stopped(server, signal.SIGINT)
     assert "metrics at /metrics. Its steps: encode, hang." in output
     assert re.findall(r"No request has the step (\w+)", output) == ["hang"]
+    assert "stepwatch report kept.jsonl --html" in output
     assert "Nothing is recorded" not in output
     assert "the app has shut down" in output
     assert re.search(r"(?m)^m  20 requests", output)

@@ -22,7 +22,7 @@ import uvicorn
 
 from .._auto import channel
 from .._auto.names import SetUpError, step_names
-from .._auto.settings import writable_log
+from .._auto.settings import variable, writable_log
 from .._report.errors import CommandError
 from .._report.findings import examine
 from .._report.formatting import printable
@@ -40,6 +40,8 @@ def run(options: Namespace, arguments: list[str]) -> None:
     """Run the command. `arguments` are uvicorn's with the app's name, or `--` and a command."""
     if os.name != "posix":
         raise CommandError("run needs Linux or macOS. Here, serve stepwatch.auto:app instead.")
+    options.step = ",".join(options.step) or variable("STEPS") or ""
+    options.log = options.log or variable("LOG")
     variables = _variables(options)
     command, app = (arguments[1:], None) if _is_a_command(arguments) else _uvicorn(arguments)
     server, reader = ServerProcess(), LineReader()
@@ -70,13 +72,14 @@ def run(options: Namespace, arguments: list[str]) -> None:
 def _variables(options: Namespace) -> dict[str, str]:
     """Check our options, and name each as the STEPWATCH_ variable that it takes the place of."""
     try:
-        step_names(steps := ",".join(options.step))
+        step_names(options.step)
         log = str(writable_log(options.log)) if options.log else ""
     except SetUpError as error:
         raise CommandError(str(error)) from None
     if options.log and os.path.isfile(options.log) and os.path.getsize(options.log):
         _say(f"{options.log} is not empty. This run is added to it, and is reported alone.")
-    return {"DIAGNOSE": "1", "STEPS": steps, "LOG": log, "MODEL_NAME": options.model_name or ""}
+    model_name = options.model_name or ""
+    return {"DIAGNOSE": "1", "STEPS": options.step, "LOG": log, "MODEL_NAME": model_name}
 
 
 def _is_a_command(arguments: list[str]) -> bool:
@@ -134,15 +137,16 @@ def _report(reader: LineReader, options: Namespace) -> bool:
     print()
     terminal.show(report_document(list(map(examine, traffic)), reader.warnings()))
     timed = {each.part for section in traffic for each in section.parts}
-    for name in step_names(",".join(options.step)).values():
+    for name in step_names(options.step).values():
         if name not in timed:
             _say(
-                f"No request has the step {name}. If it runs on a thread that the app started "
-                "itself, its times are in the metrics only."
+                f"No request has the step {name}. If the app stored it during its import, as in "
+                "Depends, name a function that calls it. If it runs on a thread that the app "
+                "started itself, its times are in the metrics only."
             )
     if not options.step:
         _say("To time a function or method by itself, name it, as in --step main:Model.encode")
-    if options.log:
+    if options.log and os.path.isfile(options.log):
         _say(f"For a page with a flame graph: stepwatch report {options.log} --html report.html")
     else:
         _say("To keep the requests, for a page or a comparison, add --log requests.jsonl")

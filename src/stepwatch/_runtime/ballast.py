@@ -44,7 +44,7 @@ class Ballast:
     def drop(self) -> None:
         count = gc.get_count()[0]
         shortfall = count + _SIZE - gc.get_threshold()[0]
-        if shortfall > 0:
+        if shortfall > 0:  # Calling `min` here would make a tuple, which could start a collection.
             del self._cells[: count if count < shortfall else shortfall]
         _of_working_threads.add(self)
 

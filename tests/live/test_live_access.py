@@ -6,11 +6,11 @@ import httpx
 import pytest
 
 from stepwatch import configure, instrument, request
-from support import answer, call, free_port
+from support import answer, call, free_port, require, serve
 
 pytestmark = pytest.mark.anyio
 
-LOCAL = {"host": "localhost:8000"}
+LOCAL = {"host": "localhost:8000", "keep-alive": "timeout=1"}
 
 
 async def predict(scope, receive, send):
@@ -33,7 +33,7 @@ async def ask(headers, token=None, diagnose=True, **scope):
     [("localhost:80", "127.0.0.1"), ("[::1]:80", "::1"), ("0.0.0.0", "::ffff:127.0.0.1")],
 )
 async def test_a_direct_client_on_loopback_is_answered(host, client):
-    offer, reply = await ask({"host": host}, client=(client, 1))
+    offer, reply = await ask({**LOCAL, "host": host}, client=(client, 1))
     assert offer == ["available"]
     assert b"private-id" in gzip.decompress(reply.body)
 
@@ -48,9 +48,10 @@ async def test_a_direct_client_on_loopback_is_answered(host, client):
         ({**LOCAL, "x-forwarded-for": "127.0.0.1"}, {}),
         ({**LOCAL, "X-Forwarded-Proto": "https"}, {}),
         ({**LOCAL, "via": "1.1 proxy"}, {}),
-        ({"host": "model.example"}, {}),
-        ({"host": "[::1"}, {}),
-        ({}, {}),
+        ({"host": "localhost:8000"}, {}),
+        ({**LOCAL, "host": "model.example"}, {}),
+        ({**LOCAL, "host": "[::1"}, {}),
+        ({"keep-alive": "timeout=1"}, {}),
     ],
 )
 async def test_any_other_client_needs_the_token(headers, scope):
@@ -77,5 +78,31 @@ def test_the_listener_follows_the_same_rule(report):
             pass
         assert len(report.json(url, "--request", "wanted")["requests"]) == 1
         assert report.model(url, "--since", "1m")["source"] == "recent requests"
-        assert client.get(f"{url}?live=60", headers={"x-real-ip": "127.0.0.1"}).status_code == 403
-        assert client.get(f"{url}?live=soon").status_code == 400
+        assert client.get(f"{url}?live=60").status_code == 403
+        assert client.get(f"{url}?live=soon", headers=LOCAL).status_code == 400
+
+
+@pytest.mark.server
+def test_a_proxy_that_adds_no_header_gets_only_the_scrape(report, tmp_path, monkeypatch):
+    """This is a bare `proxy_pass` since nginx 1.29.7. It comes from loopback, and asks for that."""
+    monkeypatch.setenv("no_proxy", "*")
+    address = f"127.0.0.1:{free_port()}"
+    folders = " ".join(f"{n}_temp_path .;" for n in "client_body proxy fastcgi uwsgi scgi".split())
+    (tmp_path / "nginx.template").write_text(f"""
+        daemon off; master_process off; pid nginx.pid; events {{}}
+        http {{
+          access_log off; {folders}
+          server {{
+            listen 127.0.0.1:PORT;
+            location / {{ proxy_pass http://{address}; proxy_http_version 1.1; }}
+          }}
+        }}""")
+    nginx = f"exec {require('nginx')} -p . -c nginx.conf -e stderr"
+    command = "sed s/PORT/{port}/ nginx.template > nginx.conf && " + nginx
+    with configure(diagnose=True, metrics_address=address), request(id="open-1", model_name="m"):
+        with serve("-c", command, program="sh", cwd=tmp_path) as proxy:
+            assert proxy.client.get("/metrics?live=60", headers=LOCAL).status_code == 403
+            text = report.text(f"{proxy.url}/metrics")
+        assert "open-1" in report.text(f"http://{address}/metrics")
+    assert "open-1" not in text
+    assert "give the server a metrics_token" in text

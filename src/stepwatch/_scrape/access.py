@@ -19,6 +19,9 @@ _INTERNAL_NETWORKS = [
 _PROXY_HEADERS = b"forwarded", b"x-forwarded-for", b"x-real-ip"
 _MORE_PROXY_HEADERS = b"via", b"x-forwarded-", b"x-envoy-"  # By how their names start.
 
+HOP_HEADER = "keep-alive"
+"""A header that proxies must not pass on (RFC 9110, 7.6.1), and that a web page cannot set."""
+
 
 def why_not_direct(scope: Scope) -> str | None:
     """Return the reason why a request is no direct scrape, or None if it is one."""
@@ -37,12 +40,13 @@ def why_not_direct(scope: Scope) -> str | None:
 def is_local(scope: Scope) -> bool:
     """Tell whether a request is a direct one from a program on this machine.
 
-    A client with no address is not, because a Unix socket is how a proxy often comes. A sidecar
-    proxy does come from loopback, and so does a web page whose name was pointed there. Both ask for
-    another host than this one.
+    Loopback is not enough: a proxy on this machine comes from there and may add no header, and so
+    does an app that fetches a URL for its client. Neither sends `HOP_HEADER`. A TCP proxy passes
+    every header on, but its clients usually ask for another host than this one.
     """
     headers = {name.lower(): value for name, value in scope["headers"]}
-    if why_not_direct(scope) or any(name.startswith(_MORE_PROXY_HEADERS) for name in headers):
+    has_proxy_header = any(name.startswith(_MORE_PROXY_HEADERS) for name in headers)
+    if why_not_direct(scope) or has_proxy_header or HOP_HEADER.encode() not in headers:
         return False
     client = _address((scope.get("client") or [""])[0] or "")
     try:

@@ -140,7 +140,7 @@ class Endpoint:
         if self._gather_live is None:
             return text_reply(404, "Open and recent requests need diagnosis.")
         if offer != LIVE_AVAILABLE:
-            return text_reply(403, "Ask from the server's own machine, or set metrics_token.")
+            return text_reply(403, "Run stepwatch report on this machine, or set metrics_token.")
         if not re.fullmatch(r"[0-9]{1,9}", seconds):
             return text_reply(400, f"{LIVE_PARAMETER} must be a whole number of seconds.")
         if (body := self._gather_live(int(seconds))) is None:

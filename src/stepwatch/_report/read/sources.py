@@ -15,6 +15,7 @@ from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 
+from ..._scrape.access import HOP_HEADER
 from ..errors import CommandError
 from .scrape import ACCEPT
 
@@ -105,6 +106,7 @@ def _download(
     """Fetch the whole reply first, so that the time for parsing it does not count as a timeout."""
     deadline = time.monotonic() + timeout
     request = urllib.request.Request(url, None, {"Accept": ACCEPT, "Accept-Encoding": "gzip"})
+    request.add_header(HOP_HEADER, "timeout=1")  # It shows the server that no proxy is between us.
     if token:  # A redirect must not take the token to another server.
         request.add_unredirected_header("Authorization", f"Bearer {token.strip()}")
     body = io.BytesIO()

@@ -17,6 +17,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from stepwatch import RequestIdFilter, configure, current_request_id, request_id_headers, step
+from stepwatch._capture.current import current_requests
 from stepwatch.exporters import OpenTelemetryExporter
 from stepwatch.grpc import AioServerInterceptor, ServerInterceptor
 from support import eventually
@@ -95,6 +96,16 @@ def test_a_call_is_a_request(serve, style, seen, clock, kind):
     assert record.first_chunk == (2.25 if streams else None)
     assert record.request_bytes == (9 if kind.startswith("stream") else 3)
     assert record.reply_bytes == 4 * (1 + streams)
+
+
+def test_a_stream_from_the_client_shows_progress_while_it_is_open(serve, style):
+    """The count of its bytes is what keeps it from being called stuck."""
+
+    def work(messages, context):
+        return str(current_requests()[0].request_bytes).encode()
+
+    channel = serve({METHOD: handler(style, work, "stream_unary")})
+    assert begin(channel, "stream_unary").result() == b"9"
 
 
 @pytest.mark.parametrize(

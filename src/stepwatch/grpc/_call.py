@@ -148,6 +148,8 @@ class Call:
 
     def deserialize(self, data: bytes) -> Any:
         self._request_bytes += len(data)
+        if self._request:  # A stream from the client is not stuck while this grows.
+            self._request.request_bytes = self._request_bytes
         message = self._convert(self.handler.request_deserializer, data)
         if self._model is None and self._route in _INFERENCE_METHODS:
             name, version = (getattr(message, key, "") for key in ("model_name", "model_version"))

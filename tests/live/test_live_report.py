@@ -129,8 +129,20 @@ def test_old_samples_are_left_out_and_then_removed(report, address):
         os.utime(path, (0, 0))
         model = report.model(url)
         assert (model["requests"], model["slowest"]) == (1, [])
-        store.bulletins().remove_older_than(300)
+        recorder._publisher.close()  # A worker may be replaced before its first period is over.
         assert not path.exists()
+
+
+def test_an_unchanged_status_stays_current_and_is_put_back_if_removed(report, address):
+    url = f"http://{address}/metrics"
+    with configure(metrics_address=address, diagnose=True) as recorder:
+        with request(model_name="m"):
+            pass
+        report.json(url)
+        path = recorder._pipeline.store._directory.own_file.with_suffix(".status")
+        for damage in (lambda: os.utime(path, (0, 0)), path.unlink):
+            damage()
+            assert report.json(url)["open"]["sentence"] == "No request is open."
 
 
 @pytest.mark.server

@@ -37,20 +37,46 @@ def begin(pipeline, route="/ask", blame=AWAITING):
     [(0.05, False, 5), (20, False, 80), (0.05, True, 5), (None, False, 5), (None, True, 60)],
 )
 def test_when_a_request_is_stuck(pipeline, watched, clock, usual, has_replied, seconds):
-    watched.learn("/other", 1000)
+    watched.learn("/other", "m", 1000)
     if usual:
-        watched.learn("/ask", usual)
+        watched.learn("/ask", "m", usual)
     begin(pipeline).status = 200 if has_replied else None
     clock.advance(seconds - 0.5)
     assert [each.is_stuck for each in watched.groups()] == [False]
     clock.advance(0.5)
     [group] = watched.groups()
     assert group.is_stuck
-    assert ("may be its usual time" in group.warning()) == (usual is None)
+    assert ("has been stuck" in group.warning()) == (usual is not None)
+
+
+def test_a_first_request_that_computes_may_be_loading_a_model(pipeline, watched, clock):
+    begin(pipeline, blame=AWAITING._replace(cause="running"))
+    clock.advance(59)
+    assert [each.is_stuck for each in watched.groups()] == [False]
+    clock.advance(1)
+    assert [each.is_stuck for each in watched.groups()] == [True]
+
+
+def test_a_slow_model_is_not_judged_by_a_quick_one_on_its_route(pipeline, watched, clock):
+    watched.learn("/ask", "slow", 20)
+    for _ in range(200):
+        watched.learn("/ask", "quick", 0.05)
+    for name in ("quick", "slow"):
+        begin(pipeline).model = name, "1"
+    begin(pipeline)  # Its model is not known yet.
+    clock.advance(15)
+    found = {each.model: (each.is_stuck, each.usual_seconds) for each in watched.groups()}
+    assert found == {("quick", "1"): (True, 0.05), ("slow", "1"): (False, 20), None: (False, 20)}
+
+
+def test_a_new_model_has_no_usual_time(pipeline, watched):
+    watched.learn("/ask", "quick", 0.05)
+    begin(pipeline).client_model = "new", "1"
+    assert [(each.model, each.usual_seconds) for each in watched.groups()] == [(None, None)]
 
 
 def test_a_stream_is_stuck_only_once_it_stops_sending(pipeline, watched, clock):
-    watched.learn("/ask", 0.1)
+    watched.learn("/ask", "m", 0.1)
     request = begin(pipeline)
     for _ in range(100):
         clock.advance(1)
@@ -65,13 +91,13 @@ def test_a_stream_is_stuck_only_once_it_stops_sending(pipeline, watched, clock):
 
 
 def test_one_moment_does_not_hide_where_requests_are_stuck(pipeline, watched, clock):
-    watched.learn("/ask", 0.1)
+    watched.learn("/ask", "m", 0.1)
     requests = [begin(pipeline) for _ in range(3)]
     requests[0].profile.charge(Charge(None, 0.01, [(Blame("cpu_wait"), 1.0)]), 0.0)
     clock.advance(8)
     assert [each.warning() for each in watched.groups()] == [
         "Request id-1 has been stuck for 8 s (route '/ask'). The cause is 'awaiting', in fetch "
-        "(app.py:7). It is one of 3 that are stuck there.\n"
+        "(app.py:7). It is one of 3 at that line.\n"
         '  File "app.py", line 2, in ask\n'
         '  File "app.py", line 7, in fetch'
     ]

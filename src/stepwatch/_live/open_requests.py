@@ -1,8 +1,8 @@
 """Looks at a recorder's open requests: how old they are, where they are, and which are stuck."""
 
-from collections import defaultdict, deque
+from collections import deque
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -13,12 +13,14 @@ from .._diagnosis.profile import Blame, Charge
 
 STUCK_SECONDS = 5.0  # No request is stuck sooner.
 _TIMES_USUAL = 4
-_STUCK_STREAM_SECONDS = 60.0  # With no usual time. An idle stream sends a keep-alive sooner.
+# With no usual time to go by, a request that computes may be loading a model, and an idle stream
+# may be about to send a keep-alive. Both get this long.
+_PATIENT_SECONDS = 60.0
 _REMEMBERED_DURATIONS = 100
+_MAX_HISTORIES = 500  # Pairs of route and model. Each takes about 4 kB.
 _MAX_GROUPS = 50
 
-# Any other cause may be of one moment only, as when a request that polls has just woken.
-_LASTING_CAUSES = "awaiting", "blocked", "contention", "thread_pool", "queue"
+_WAITS = "awaiting", "blocked", "contention", "thread_pool", "queue"
 _UNKNOWN = Blame("unknown")
 _share = itemgetter(1)
 
@@ -29,7 +31,7 @@ class OpenGroup:
 
     Attributes:
         route: None until diagnosis has seen the request.
-        usual_seconds: What nine in ten of the route's latest successful requests stayed under.
+        usual_seconds: What nine in ten of the latest successful requests like them stayed under.
         blame, request_id, quiet_seconds: Those of the one that has been quiet for longest.
         involves_loop: Whether that one holds the event loop, or waits for it.
     """
@@ -66,15 +68,16 @@ class OpenGroup:
     def warning(self) -> str:
         """Return a sentence that names the code, and then its stack as in a traceback."""
         location = self.blame.location
-        text = f"Request {self.request_id} has been stuck for {self.quiet_seconds:,.0f} s"
+        verb = "made no progress" if self.usual_seconds is None else "been stuck"
+        text = f"Request {self.request_id} has {verb} for {self.quiet_seconds:,.0f} s"
         text += f" (route {self.route!r})" if self.route else ""
         text += f". The cause is {self.blame.cause!r}"
         if frame := location.frame:
             text += f", in {frame.function} ({frame.file}:{frame.line})"
         if self.count > 1:
-            text += f". It is one of {self.count:,} that are stuck there"
+            text += f". It is one of {self.count:,} at that line"
         if self.usual_seconds is None:
-            text += ". No such request has succeeded yet, so this may be its usual time"
+            text += ". No such request has succeeded yet, so it may be stuck, or only long"
         stack = (f'\n  File "{f.file}", line {f.line}, in {f.function}' for f in location.stack)
         return f"{text}.{''.join(stack)}"
 
@@ -83,7 +86,7 @@ class OpenRequests:
     """Follows requests from one look to the next.
 
     A request is *quiet* while no byte of its body or its reply moves and it reports no token. It is
-    *stuck* once it has been quiet for far longer than its route's requests usually take.
+    *stuck* once it has been quiet for far longer than its route and model usually take.
 
     Nothing is kept for a request but numbers, by its `id`. So none is kept alive, and thousands of
     open streams add nothing to the garbage collector's count.
@@ -93,12 +96,15 @@ class OpenRequests:
         self._pipeline = pipeline
         self._progress: dict[int, int] = {}
         self._progressed_at: dict[int, float] = {}
-        self._durations: defaultdict[str, deque[float]]
-        self._durations = defaultdict(partial(deque, maxlen=_REMEMBERED_DURATIONS))
+        self._durations: dict[tuple[str, str], deque[float]] = {}
 
-    def learn(self, route: str, seconds: float) -> None:
+    def learn(self, route: str, model_name: str, seconds: float) -> None:
         """Note how long a successful request took."""
-        self._durations[route].append(seconds)
+        histories, key = self._durations, (route, model_name)
+        histories[key] = histories.pop(key, deque(maxlen=_REMEMBERED_DURATIONS))
+        histories[key].append(seconds)
+        if len(histories) > _MAX_HISTORIES:
+            del histories[next(iter(histories))]  # The one that was added to longest ago.
 
     def look(self) -> float:
         """Return how long the quietest request has been quiet, of those that it saw before."""
@@ -123,20 +129,20 @@ class OpenRequests:
             return []
         now, own_model = self._pipeline.clock(), self._pipeline.labeler.model
         trusted = self._pipeline.labeler.trusted_models
-        usual_times: dict[str | None, float | None] = {}
+        usual_seconds = cache(self._usual_seconds)
         groups: dict[object, OpenGroup] = {}
         for request in requests:
             profile = request.profile
             route, charge = (profile.route, profile.latest) if profile else (None, None)
-            if route not in usual_times:
-                usual_times[route] = self._usual_seconds(route)
-            usual, blame = usual_times[route], _main_blame(charge)
-            quiet = max(now - self._quiet_since(request, now), 0.0)
-            is_stuck = quiet >= _seconds_until_stuck(request, usual)
-            if is_stuck and profile and blame.cause not in _LASTING_CAUSES:
-                blame = profile.heaviest() or blame
             named = request.client_model if request.client_model in trusted else None
             model = request.model or own_model or named or request.step_model
+            model_name, _ = model or request.client_model or (None, None)
+            usual = usual_seconds(route, model_name)
+            quiet, blame = max(now - self._quiet_since(request, now), 0.0), _main_blame(charge)
+            if quiet >= STUCK_SECONDS and profile and blame.cause not in _WAITS:
+                # The latest snapshot may have caught a request that polls just as it woke.
+                blame = profile.heaviest() or blame
+            is_stuck = quiet >= _seconds_until_stuck(request, usual, blame)
 
             key = route, model, is_stuck, blame.cause, blame.location.frame
             if key not in groups and len(groups) >= _MAX_GROUPS:
@@ -155,24 +161,29 @@ class OpenRequests:
         return sorted(groups.values(), key=lambda each: (not each.is_stuck, -each.oldest_seconds))
 
     def _quiet_since(self, request: Request, now: float) -> float:
-        started_at = _started_at(request, now)  # It is the later if the `id` was another's before.
+        # A request that has ended may have had the same `id`. Its progress predates this start.
+        started_at = _started_at(request, now)
         return max(started_at, self._progressed_at.get(id(request), started_at))
 
-    def _usual_seconds(self, route: str | None) -> float | None:
-        """For an unknown route, return the longest of any."""
-        if route is None:
-            return max((self._usual_seconds(each) or 0.0 for each in self._durations), default=None)
-        durations = sorted(self._durations.get(route, ()))
-        return durations[len(durations) * 9 // 10] if durations else None
+    def _usual_seconds(self, route: str | None, model_name: str | None) -> float | None:
+        """Where the model or the route is not known yet, return the longest that it could be."""
+        p90s = (
+            sorted(durations)[len(durations) * 9 // 10]
+            for (its_route, its_model), durations in self._durations.items()
+            # A route that serves no inference has no model in its records.
+            if route in (None, its_route) and (model_name in (None, its_model) or not its_model)
+        )
+        return max(p90s, default=None)
 
 
 def _started_at(request: Request, now: float) -> float:
     return getattr(request, "started_at", now)  # A request is open a moment before it has one.
 
 
-def _seconds_until_stuck(request: Request, usual: float | None) -> float:
+def _seconds_until_stuck(request: Request, usual: float | None, blame: Blame) -> float:
     if usual is None:
-        return _STUCK_STREAM_SECONDS if request.status or request.stream else STUCK_SECONDS
+        is_streaming = request.status or request.stream
+        return STUCK_SECONDS if blame.cause in _WAITS and not is_streaming else _PATIENT_SECONDS
     return max(_TIMES_USUAL * usual, STUCK_SECONDS)
 
 

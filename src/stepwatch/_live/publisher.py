@@ -26,8 +26,8 @@ PERIOD_SECONDS = 10.0  # Each period has a sample of its own, in a file of its o
 _MAX_REPLY_BYTES = 8 << 20  # Compressed. A busy worker's five minutes take about 400 kB.
 _QUICK_SECONDS = 0.001
 _LOOKED_AT_PER_SECOND = 1000  # With more requests open, looks are further apart than a second.
-_LATE_SECONDS = 3.0
-_SECONDS_BETWEEN_WARNINGS = 300.0  # Of one line of code.
+_LATE_SECONDS = 3.0  # A tick that comes this long after the last shows that the process was paused.
+_SECONDS_BETWEEN_WARNINGS = 300.0  # About the same line of code.
 
 
 class Publisher:
@@ -43,7 +43,8 @@ class Publisher:
 
     def _reset(self) -> None:
         self._is_running = False
-        self._turn = threading.Lock()  # For our own threads. No request takes it.
+        self._turn = threading.Lock()  # Ticks, scrapes and `close` take turns. No request does.
+        self._posted_status = b""
         self._open = OpenRequests(self._pipeline)
         self._groups: list[OpenGroup] = []
         self._ticked_at = self._looked_at = self._period_began_at = monotonic()
@@ -66,7 +67,7 @@ class Publisher:
                     self._pipeline.metrics.set(catalog.OLDEST_OPEN, (), 0.0)
                     if self._diagnose and (bulletins := self._pipeline.store.bulletins()):
                         bulletins.withdraw_status()
-                        self._publish_sample()
+                        self._publish_sample(period_is_over=True)
                 finally:
                     self._turn.release()
 
@@ -147,22 +148,24 @@ class Publisher:
         }
         # The store reports a full disk or a missing directory, and the next second tries again.
         with suppress(OSError):
-            if bulletins := self._pipeline.store.bulletins():
-                bulletins.post_status(json.dumps(status).encode())
+            bulletins, content = self._pipeline.store.bulletins(), json.dumps(status).encode()
+            if bulletins and not (content == self._posted_status and bulletins.renew_status()):
+                bulletins.post_status(content)
+                self._posted_status = content
         with suppress(OSError):
-            self._publish_sample()
+            self._publish_sample(monotonic() >= self._period_began_at + PERIOD_SECONDS)
 
-    def _publish_sample(self) -> None:
+    def _publish_sample(self, period_is_over: bool) -> None:
         store, period_id = self._pipeline.store, self._period_id
-        period_is_over = monotonic() >= self._period_began_at + PERIOD_SECONDS
         with store.lock:
             weighted = self._sample.weighted() if self._sample.has_changed else []
             if period_is_over:
                 self._sample, self._period_id = RequestSample(self._chance), secrets.token_hex(8)
                 self._period_began_at = monotonic()
         for kept, _ in weighted:
-            if kept.record and kept.record.outcome == "ok":  # It has a record only the first time.
-                self._open.learn(kept.record.route, kept.record.duration)
+            # Encoding drops the record, so each request is learned from once.
+            if (record := kept.record) and record.outcome == "ok":
+                self._open.learn(record.route, record.model_name, record.duration)
         lines = "".join(kept.line(weight) for kept, weight in weighted)
         if bulletins := store.bulletins():
             if lines:

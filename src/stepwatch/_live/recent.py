@@ -16,8 +16,9 @@ from .._core.records import RequestRecord
 from ..exporters._json_log import json_line
 
 MAX_SAMPLED, SLOWEST_KEPT = 100, 10
-# Finding a request's stratum would add a tenth to an empty one. So when a period has had many, a
-# plain request also stands for the next plain ones: on average, for this share of all so far.
+# Finding a request's stratum would add a tenth to the cost of an empty request. So once a period
+# has had many requests, each plain one (see `add`) that is added also stands for the next few,
+# which are only counted. Their mean number is this share of the period's requests so far.
 _MANY_REQUESTS, _SKIPPED_SHARE = 500, 1 / 200
 _MAX_STRATA = 200  # Later requests are told apart only by their model and their outcome.
 _MAX_STEPS = 64  # Further steps count in the line's `unlisted_seconds`.
@@ -70,7 +71,8 @@ class RequestSample:
         chance: Not the shared generator, which the app may have seeded.
 
     Attributes:
-        to_skip, skipped: While `skipped` is less, add one to it in place of adding a plain request.
+        to_skip, skipped: While `skipped < to_skip`, the caller counts a plain request by raising
+            `skipped`, with no lock and no call of `add`.
     """
 
     def __init__(self, chance: random.Random) -> None:

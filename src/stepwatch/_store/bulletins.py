@@ -1,4 +1,4 @@
-"""Files in which each process tells the others what is no number, such as what it is doing now.
+"""Files in which each process tells the others about its open and recent requests.
 
 A process that is stopped cannot answer a question, so each writes without being asked. The store
 does not look inside these files.
@@ -28,6 +28,14 @@ class Bulletins:
 
     def post_status(self, content: bytes) -> None:
         files.replace(self._status, content)
+
+    def renew_status(self) -> bool:
+        """Mark the status as current, which costs far less than writing it. False if it is gone."""
+        try:
+            os.utime(self._status)
+        except FileNotFoundError:
+            return False
+        return True
 
     def withdraw_status(self) -> None:
         self._status.unlink(missing_ok=True)

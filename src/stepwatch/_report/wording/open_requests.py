@@ -57,17 +57,21 @@ def utilization(shares: Mapping[Resource, float]) -> str:
 
 def _stuck(place: OpenPlace) -> str:
     requests = _requests(place.count_of_requests, "has", "have")
-    opening = f"{requests} been stuck for {age(place.quiet)}, {_where(place.site)}."
-    to_route = f" to `{place.site.route}`" if place.site.route else ""
+    verb = "made no progress" if place.usual is None else "been stuck"
+    opening = f"{requests} {verb} for {age(place.quiet)}, {_where(place.site)}."
     if place.usual is None:
-        return f"{opening} No request{to_route} has succeeded there yet, so this may be usual."
+        return (
+            f"{opening} No such request has succeeded in that worker yet, so it is not known "
+            "whether this is stuck or only long."
+        )
+    to_route = f" to `{place.site.route}`" if place.site.route else ""
     return f"{opening} Requests{to_route} usually take at most {duration(place.usual)}."
 
 
 def _silent(worker: WorkerStatus) -> str:
     text = (
         f"Worker {worker.name} has not answered for {age(worker.age)}: it is stopped, or native "
-        "code holds its GIL."
+        "code or many busy threads hold its GIL."
     )
     if not worker.places:
         return text

@@ -62,7 +62,9 @@ def test_python_code_in_a_read_would_be_noticed(reads):
     read = AtomicRead()
     read.copy(map(len, [Proxy()]))
     read.run()
-    assert list(reads.values()) == [{"Proxy.<lambda>"}]
+    # Once Python code runs, the collector can too, with whatever callbacks and finalizers exist.
+    [called] = reads.values()
+    assert "Proxy.<lambda>" in called
 
 
 async def test_no_read_runs_python_code(stage, reads):

@@ -65,7 +65,7 @@ test-oldest:
 
 BENCHMARKS = diagnosis advice diagnosis_cost readme_cost request_cost log_cost scrape_cost percentile_accuracy memory torchserve_cost opentelemetry_cost report_cost compare_errors period_errors throughput
 
-# Runs them all, and then fails if any missed its target.
+# Runs them all, and then fails if any figure passed its limit.
 bench: $(VENV)/bench.installed
 	@status=0; for name in $(BENCHMARKS); do \
 		printf '\n== %s\n' $$name; $(BIN)/python benchmarks/$$name.py || status=1; \

@@ -66,7 +66,7 @@ def added(times, name, base="bare"):
     return statistics.median(a - b for a, b in zip(times[name], times[base], strict=True))
 
 
-def verdict(what, ratio, target):
-    """Print a ratio beside its target, and return whether it holds."""
-    print(f"{what}: {ratio:.3f} (target {target}): {'met' if ratio <= target else 'MISSED'}")
-    return ratio <= target
+def verdict(what, ratio, limit):
+    """Print a ratio beside its limit, and return whether it holds."""
+    print(f"{what}: {ratio:.3f} (limit {limit}): {'met' if ratio <= limit else 'MISSED'}")
+    return ratio <= limit

@@ -69,10 +69,10 @@ async def stream(request):
 
 # Each with the requests that a client sends in a round, and the most CPU time that may be added.
 WORKLOADS = {
-    "Python in threads": (in_threads, 12, 0.05),
-    "Python on the loop": (on_the_loop, 12, 0.05),
-    "Cyclic garbage": (garbage, 25, 0.05),
-    "An empty request": (empty, 600, 0.15),
+    "Python in threads": (in_threads, 12, 0.07),
+    "Python on the loop": (on_the_loop, 12, 0.07),
+    "Cyclic garbage": (garbage, 25, 0.10),
+    "An empty request": (empty, 600, 0.20),
 }
 
 

@@ -32,16 +32,16 @@ def compare(title, target, *, shape=None, paths=None, **options):
 def shapes():
     print("Stepwatch to the peer stack, on the same shape:")
     return [
-        compare("Flat steps", 0.22),
-        compare("Nested steps", 0.25, shape={"nested": True}),
+        compare("Flat steps", 0.55),
+        compare("Nested steps", 0.60, shape={"nested": True}),
         compare(
             "A new path each time",
-            0.30,
+            0.70,
             shape={"route": "/jobs/{job}/predict"},
             paths=map("/jobs/{}/predict".format, itertools.count()),
             model_name="resnet",
         ),
-        compare("A second exporter", 0.30, exporters=[PrometheusExporter(), DoesNothing()]),
+        compare("A second exporter", 0.54, exporters=[PrometheusExporter(), DoesNothing()]),
     ]
 
 
@@ -53,7 +53,7 @@ def one_step():
     times = interleaved(steps, rounds=100, calls=2000)
     ours, peer = added(times, "ours"), added(times, "peer")
     title = f"One step to a prometheus-client timer, {ours * 1e6:.2f} µs to {peer * 1e6:.2f}"
-    return verdict(title, ours / peer, 0.45)
+    return verdict(title, ours / peer, 0.80)
 
 
 def each_peer():

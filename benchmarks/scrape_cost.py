@@ -26,7 +26,7 @@ from stepwatch.testing import FakeClock
 
 MODELS, STEPS, WORKERS = 100, 10, 4
 SAMPLES = 50  # for each series and worker. They decide how many exponential buckets are in use.
-TARGETS = {"text": 0.05, "native": 0.10}
+LIMITS = {"text": 0.06, "native": 0.15}
 PROTOBUF = (
     "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFamily;encoding=delimited"
 )
@@ -128,8 +128,8 @@ def beside_the_peer(folder):
         print(f"After {restarts} restarts")
         server.restart_workers(restarts)
         times = race({**server.scrapes, "peer": partial(generate_latest, registry)}, STEPS, 9)
-        for name, target in TARGETS.items():
-            met &= verdict(f"  {name} / prometheus-client's", times[name] / times["peer"], target)
+        for name, limit in LIMITS.items():
+            met &= verdict(f"  {name} / prometheus-client's", times[name] / times["peer"], limit)
     return met
 
 

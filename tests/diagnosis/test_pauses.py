@@ -1,13 +1,15 @@
 """A process that is stopped from outside is not held up by its own code."""
 
 import json
+from time import perf_counter
 
 import pytest
 from diagnosis.stage import ON_LINUX
 
+from stepwatch._diagnosis import pauses as module
 from support import run_script
 
-pytestmark = [pytest.mark.server, pytest.mark.realtime, ON_LINUX]
+pytestmark = ON_LINUX
 
 PAUSED_APP = """
 import asyncio, json, os, subprocess, time
@@ -37,6 +39,8 @@ print(json.dumps([[each.cause, each.activity, each.function, each.seconds] for e
 """
 
 
+@pytest.mark.server
+@pytest.mark.realtime
 def test_a_pause_is_the_cause_and_no_warning_blames_code(tmp_path):
     result = run_script(tmp_path, PAUSED_APP)
     *largest, seconds = max(json.loads(result.stdout), key=lambda cause: cause[-1])
@@ -44,3 +48,22 @@ def test_a_pause_is_the_cause_and_no_warning_blames_code(tmp_path):
     assert seconds > 0.9
     assert "The process was paused" in result.stderr
     assert "event loop was blocked" not in result.stderr
+
+
+def test_a_request_that_ends_while_the_sampler_is_checking_sees_the_pause(monkeypatch):
+    pauses, warnings, seen_by_request = module.Pauses(), [], []
+    pauses.expect(0.01, 0)
+    began = perf_counter()
+
+    def read_from_kernel(native_id):
+        """Reading a file releases the GIL, so a request's thread can run meanwhile."""
+        monkeypatch.setattr(module, "_times_asleep", lambda native_id: 1)
+        pauses.check(began + 1001)
+        seen_by_request.append(pauses.seconds_since(began))
+        return 1
+
+    monkeypatch.setattr(module, "_times_asleep", read_from_kernel)
+    monkeypatch.setattr(module, "warn", warnings.append)
+    pauses.check(began + 1000)
+    assert seen_by_request == [pauses.seconds_since(began)] == [pytest.approx(1001, abs=0.01)]
+    assert len(warnings) == 1

@@ -3,7 +3,6 @@
 import re
 import threading
 import time
-from collections import deque
 from pathlib import Path
 from time import perf_counter
 
@@ -11,6 +10,7 @@ from .._core.warnings import warn
 
 MIN_PAUSE_SECONDS = 0.2
 _MAX_CPU_SHARE = 0.2
+_REMEMBERED_PAUSES = 16
 _MAX_WAKE_UPS = 8  # A thread that waits for the GIL wakes every 5 ms to ask for it again.
 
 
@@ -18,6 +18,7 @@ class Pauses:
     """A pause is a time when the sampler was overdue, and yet nothing in the process was running.
 
     The requests that it delayed may end before the sampler has run again, so any thread can check.
+    Each one that does reaches the answer itself, since another may be only halfway there.
 
     Attributes:
         check_after: Until then, by `perf_counter`, there can be no new pause.
@@ -26,7 +27,7 @@ class Pauses:
 
     def __init__(self) -> None:
         self.check_after, self.last_ended_at = float("inf"), 0.0
-        self._recent: deque[tuple[float, float]] = deque(maxlen=16)  # start, end
+        self._ends: dict[float, float] = {}  # By the pause's start.
         self._baseline = 0.0, 0.0, 0, 0
 
     def expect(self, sleep_seconds: float, times_asleep: int) -> None:
@@ -36,27 +37,29 @@ class Pauses:
         due_at = now + sleep_seconds
         self._baseline = due_at, time.process_time(), threading.get_native_id(), times_asleep
         self.check_after = due_at + MIN_PAUSE_SECONDS
+        if len(self._ends) > _REMEMBERED_PAUSES:
+            del self._ends[min(self._ends)]
 
     def stop(self) -> None:
         """Say that the sampler is not due at any time."""
         self.check_after = float("inf")
 
     def check(self, now: float) -> None:
-        if now <= self.check_after:
-            return
         due_at, cpu_before, native_id, asleep_before = self._baseline
-        self.stop()
+        if now <= self.check_after or now <= due_at + MIN_PAUSE_SECONDS:
+            return
         was_idle = time.process_time() - cpu_before < _MAX_CPU_SHARE * (now - due_at)
         if was_idle and _times_asleep(native_id) - asleep_before <= _MAX_WAKE_UPS:
-            self._recent.append((due_at, now))
-            self.last_ended_at = now
-            warn(
-                f"The process was paused for {(now - due_at) * 1000:,.0f} ms, as by SIGSTOP, a "
-                "debugger or a frozen container. No code of the app's is to blame."
-            )
+            self.last_ended_at = self._ends.setdefault(due_at, now)
+            if self._ends[due_at] == now:  # No other thread has found it first.
+                warn(
+                    f"The process was paused for {(now - due_at) * 1000:,.0f} ms, as by SIGSTOP, a "
+                    "debugger or a frozen container. No code of the app's is to blame."
+                )
 
     def seconds_since(self, since: float) -> float:
-        return sum(end - max(start, since) for start, end in list(self._recent) if end > since)
+        pauses = self._ends.copy().items()
+        return sum(end - max(start, since) for start, end in pauses if end > since)
 
 
 def _times_asleep(native_id: int) -> int:

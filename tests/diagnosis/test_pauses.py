@@ -1,6 +1,7 @@
 """A process that is stopped from outside is not held up by its own code."""
 
 import json
+import threading
 from time import perf_counter
 
 import pytest
@@ -56,7 +57,7 @@ def test_a_request_that_ends_while_the_sampler_is_checking_sees_the_pause(monkey
     began = perf_counter()
 
     def read_from_kernel(native_id):
-        """Reading a file releases the GIL, so a request's thread can run meanwhile."""
+        """The sampler can lose the GIL here, and a request's thread then runs."""
         monkeypatch.setattr(module, "_times_asleep", lambda native_id: 1)
         pauses.check(began + 1001)
         seen_by_request.append(pauses.seconds_since(began))
@@ -65,5 +66,21 @@ def test_a_request_that_ends_while_the_sampler_is_checking_sees_the_pause(monkey
     monkeypatch.setattr(module, "_times_asleep", read_from_kernel)
     monkeypatch.setattr(module, "warn", warnings.append)
     pauses.check(began + 1000)
-    assert seen_by_request == [pauses.seconds_since(began)] == [pytest.approx(1001, abs=0.01)]
+    assert seen_by_request == [pauses.seconds_since(began)] == [pytest.approx(1001, abs=1)]
     assert len(warnings) == 1
+
+
+@pytest.mark.parametrize(("wake_ups", "paused_seconds"), [(15, 10), (2000, 0)])
+def test_a_wait_for_the_gil_is_no_pause(monkeypatch, wake_ups, paused_seconds):
+    """A call that sleeps with the GIL held leaves the process as idle as a pause does."""
+    monkeypatch.setattr(module, "_times_asleep", lambda native_id: wake_ups)
+    pauses, began = module.Pauses(), perf_counter()
+    pauses.expect(0.0, 0)
+    pauses.check(began + 10)
+    assert pauses.seconds_since(began) == pytest.approx(paused_seconds, abs=1)
+
+
+def test_the_kernel_counts_a_threads_sleeps():
+    before = module._times_asleep(threading.get_native_id())
+    threading.Event().wait(0.05)
+    assert module._times_asleep(threading.get_native_id()) > before

@@ -12,7 +12,7 @@ from functools import cache
 AVAILABLE = sys.platform == "linux"
 
 MAX_OPEN_FILES = 24  # They count against the app's limit on descriptors.
-_BUFFER_SIZE, _FROM_THE_START = ctypes.c_size_t(256), ctypes.c_long(0)
+_FROM_THE_START = ctypes.c_long(0)
 
 
 @cache
@@ -25,9 +25,10 @@ class ProcFile:
 
     _open_files = 0
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, max_bytes: int = 256) -> None:
         self._path = path.encode()
-        self._buffer = ctypes.create_string_buffer(_BUFFER_SIZE.value)
+        self._buffer = ctypes.create_string_buffer(max_bytes)
+        self._max_bytes = ctypes.c_size_t(max_bytes)
         self._descriptor = -1
         self._pid = os.getpid()
 
@@ -36,7 +37,7 @@ class ProcFile:
         if self._descriptor < 0:
             self._descriptor = libc().open(self._path, os.O_RDONLY | os.O_CLOEXEC)
             ProcFile._open_files += self._descriptor >= 0
-        size = libc().pread(self._descriptor, self._buffer, _BUFFER_SIZE, _FROM_THE_START)
+        size = libc().pread(self._descriptor, self._buffer, self._max_bytes, _FROM_THE_START)
         if ProcFile._open_files > MAX_OPEN_FILES:
             self._close()
         return self._buffer.raw[: max(size, 0)].split()

@@ -1,17 +1,19 @@
 """Notices that the whole process was paused, as by SIGSTOP or a frozen container."""
 
-import re
 import threading
 import time
-from pathlib import Path
+from itertools import pairwise
 from time import perf_counter
 
 from .._core.warnings import warn
+from .libc import AVAILABLE, ProcFile
 
 MIN_PAUSE_SECONDS = 0.2
 _MAX_CPU_SHARE = 0.2
 _REMEMBERED_PAUSES = 16
-_MAX_WAKE_UPS = 8  # A thread that waits for the GIL wakes every 5 ms to ask for it again.
+# A thread that waits for the GIL wakes 200 times a second to ask for it again. One that is stopped
+# and continued wakes a few times in all.
+_MAX_WAKE_UPS_PER_SECOND = 100
 
 
 class Pauses:
@@ -48,12 +50,14 @@ class Pauses:
         due_at, cpu_before, native_id, asleep_before = self._baseline
         if now <= self.check_after or now <= due_at + MIN_PAUSE_SECONDS:
             return
-        was_idle = time.process_time() - cpu_before < _MAX_CPU_SHARE * (now - due_at)
-        if was_idle and _times_asleep(native_id) - asleep_before <= _MAX_WAKE_UPS:
+        seconds = now - due_at
+        if time.process_time() - cpu_before > _MAX_CPU_SHARE * seconds:
+            return
+        if _times_asleep(native_id) - asleep_before < _MAX_WAKE_UPS_PER_SECOND * seconds:
             self.last_ended_at = self._ends.setdefault(due_at, now)
             if self._ends[due_at] == now:  # No other thread has found it first.
                 warn(
-                    f"The process was paused for {(now - due_at) * 1000:,.0f} ms, as by SIGSTOP, a "
+                    f"The process was paused for {seconds * 1000:,.0f} ms, as by SIGSTOP, a "
                     "debugger or a frozen container. No code of the app's is to blame."
                 )
 
@@ -64,12 +68,8 @@ class Pauses:
 
 def _times_asleep(native_id: int) -> int:
     """Return another thread's voluntary context switches, or 0 where the kernel does not tell."""
-    try:
-        status = Path(f"/proc/self/task/{native_id}/status").read_text()
-    except OSError:
-        return 0
-    found = re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.MULTILINE)
-    return int(found[1]) if found else 0
+    words = ProcFile(f"/proc/self/task/{native_id}/status", 8192).words() if AVAILABLE else []
+    return int(dict(pairwise(words)).get(b"voluntary_ctxt_switches:", 0))
 
 
 pauses = Pauses()

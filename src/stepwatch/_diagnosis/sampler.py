@@ -120,10 +120,9 @@ class Sampler:
                     pipeline.internal_error(error)
             if has_requests or new_requests:
                 last_request_at = interval.end
+            pacer.keep_to_budget(interval, new_requests)
             if self.stalls.listeners:  # A test is watching, and needs precision more than speed.
                 pacer.seconds = MIN_INTERVAL_SECONDS
-            else:
-                pacer.keep_to_budget(interval, new_requests)
 
     def _sample(self, camera: Camera, pacer: Pacer, interval: SampleInterval) -> bool:
         """Take a snapshot and record what it shows. Tell whether any request is in flight."""

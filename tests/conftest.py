@@ -58,6 +58,12 @@ def clock():
     return FakeClock()
 
 
+@pytest.fixture(autouse=True)
+def _frequent_samples(monkeypatch):
+    """A test of one request needs many samples, so the cost of earlier tests must not thin them."""
+    monkeypatch.setattr("stepwatch._diagnosis.pacing.MAX_INTERVAL_SECONDS", 0.01)
+
+
 @pytest.fixture
 def seen():
     return CapturingExporter()

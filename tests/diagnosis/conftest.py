@@ -9,13 +9,6 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture(autouse=True)
-def _steady_sampling(monkeypatch):
-    """These tests are of single requests, so no test's cost may slow the next one's sampling."""
-    for budget in ("CPU_BUDGET", "_CPU_BUDGET_WHEN_BUSY"):
-        monkeypatch.setattr(f"stepwatch._diagnosis.pacing.{budget}", 0.5)
-
-
 @pytest.fixture
 def diagnosed(seen):
     """Instruments an app with diagnosis on, until the end of the test."""

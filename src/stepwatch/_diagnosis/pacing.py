@@ -15,12 +15,13 @@ if AVAILABLE:
     import resource
 
 MIN_INTERVAL_SECONDS, MAX_INTERVAL_SECONDS = 0.01, 10.0
-CPU_BUDGET = 0.024
+CPU_BUDGET = 0.012
 """The share of a core for sampling. Where a snapshot costs more, snapshots are further apart."""
-_BUSY_CPU_RATE, _CPU_BUDGET_WHEN_BUSY = 0.7, 0.014  # A busy process has less time to spare.
 
-# The first snapshots come sooner, if they are cheap, so that a trial of seconds gets a verdict.
-_EARLY_SNAPSHOTS, _MAX_EARLY_COST_SECONDS, _EARLY_FACTOR = 150, 0.005, 2.5
+# The first snapshots come sooner, so that a trial of seconds gets a verdict. They must be cheap,
+# and a busy process has less time to spare for them.
+_EARLY_SNAPSHOTS, _MAX_EARLY_COST_SECONDS = 150, 0.005
+_EARLY_CPU_BUDGET, _EARLY_CPU_BUDGET_WHEN_BUSY, _BUSY_CPU_RATE = 0.06, 0.02, 0.7
 
 # Above this rate requests are too short to be sampled one by one, and throughput matters more.
 _HIGH_REQUEST_RATE, _CPU_BUDGET_AT_HIGH_RATE = 1000, 0.005
@@ -92,16 +93,13 @@ class Pacer:
         """Move the length of the sleeps toward what the latest snapshot's cost allows."""
         cpu_seconds = time.thread_time()
         cost, self._cpu_seconds = cpu_seconds - self._cpu_seconds, cpu_seconds
-        process_seconds, before = time.process_time(), self._process_seconds
-        cpu_rate, self._process_seconds = (
-            (process_seconds - before) / interval.seconds,
-            process_seconds,
-        )
+        process_seconds = time.process_time()
+        is_busy = process_seconds - self._process_seconds > _BUSY_CPU_RATE * interval.seconds
+        self._process_seconds = process_seconds
         self._snapshots += 1
-        is_early = self._snapshots < _EARLY_SNAPSHOTS and cost < _MAX_EARLY_COST_SECONDS
-        budget = CPU_BUDGET * (_EARLY_FACTOR if is_early else 1)
-        if cpu_rate > _BUSY_CPU_RATE:
-            budget = _CPU_BUDGET_WHEN_BUSY
+        budget = CPU_BUDGET
+        if self._snapshots < _EARLY_SNAPSHOTS and cost < _MAX_EARLY_COST_SECONDS:
+            budget = _EARLY_CPU_BUDGET_WHEN_BUSY if is_busy else _EARLY_CPU_BUDGET
         if new_requests > max(interval.seconds * _HIGH_REQUEST_RATE, 50):
             budget = _CPU_BUDGET_AT_HIGH_RATE
         # A geometric average: one costly snapshot, such as the first, leaves no long gap, and the

@@ -127,8 +127,8 @@ def test_overloaded_means_that_requests_arrive_faster_than_they_end(model, rate,
         (on_the_loop(0, 20, activity="setup"), 50, {}, [("do_less", None)]),
         (on_the_loop(1, 40), 50, {}, [("do_less", None), ("add_cores", about(100))]),
         (on_the_loop(19, 20), 100, {"workers": 2}, [("do_less", None), ("add_cores", about(200))]),
-        (at_a_semaphore(), 66, {}, [("raise_limit", about(266)), ("add_workers", about(133))]),
-        (at_a_semaphore("lock", 1), 33, {}, [("add_workers", about(66)), ("do_less", None)]),
+        (at_a_semaphore(), 66, {}, [("raise_limit", about(266)), ("add_workers", None)]),
+        (at_a_semaphore("lock", 1), 33, {}, [("add_workers", None), ("do_less", None)]),
     ],
 )
 def test_each_fix_has_the_gain_that_the_same_sum_gives(model, case, rate, facts, expected):

@@ -109,6 +109,9 @@ def _for_capacity(load: ServerLoad, resource: Resource) -> list[Fix]:
     )
     fixes = [each for each in candidates if (each.gain or inf) >= _MIN_GAIN]
     fixes.sort(key=lambda each: -(each.gain or inf))
+    if resource.kind in POOLS:
+        # A worker whose pool is full still accepts connections, so others may stand idle.
+        fixes = [replace(f, gain=None) if f.kind is FixKind.WORKERS else f for f in fixes]
     return [*fixes, *_do_less(load, resource, has_other_fix=bool(fixes))]
 
 

@@ -96,6 +96,8 @@ def fix(found: Fix, capacity: Capacity | None) -> str:
     now = capacity.max_requests_per_second if capacity else None
     if capacity and capacity.load.demand.setup.uses_gpu and found.kind.action != "do_less":
         return f"{_change(found, capacity)} The gain depends on how much more the GPU can take."
+    if found.kind is FixKind.WORKERS and not found.gain:
+        return f"{_change(found, capacity)} The gain depends on how evenly they share the clients."
     if not (found.gain and now):
         return _change(found, capacity)
     gain = f"about {requests(found.gain * now)}, against {rate(now)} now"

@@ -5,11 +5,13 @@ python benchmarks/advice.py [CASE]...
 For each case of limits.py, eight clients saturate the server. Each advised fix is then applied, and
 the clients are asked again. Some cases also get light traffic, whose report must give the capacity
 and a rate for a target, and are then sent that rate. Cases that lack their packages are skipped.
+The case `demo` is `make demo`, whose comparison must show the gain.
 """
 
 import asyncio
 import json
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -29,11 +31,17 @@ TARGET_P95 = 0.2
 CLIENTS = Case("", "/predict", None, keep_alive=False)
 
 CASES = "sleep python native forest semaphore lock thread_pool httpx_pool c_function torch".split()
-CASES += "batcher new_client minilm minilm_on_all_cores".split()
+CASES += "batcher new_client minilm minilm_on_all_cores demo".split()
 WITH_NOTHING_TO_FIX = ["slow_upstream", "own_thread"]  # Eight clients cannot saturate these.
 WITH_LIGHT_TRAFFIC = "sleep python native forest thread_pool c_function minilm".split()
 WITH_A_TARGET = "sleep python thread_pool c_function".split()
-PACKAGES = {"forest": "sklearn", "torch": "torch", "minilm": "sentence_transformers"}
+PACKAGES = {
+    "forest": "sklearn",
+    "demo": "sklearn",
+    "torch": "torch",
+    "minilm": "sentence_transformers",
+}
+DEMO = Path(__file__).parent.parent / "docs" / "examples" / "demo.py"
 
 
 class Server:
@@ -122,10 +130,19 @@ def check_capacity(case, server):
     return rate, report["fixes"], met
 
 
+def check_demo():
+    printed = subprocess.run([sys.executable, DEMO], capture_output=True, text=True, check=True)
+    verdict = re.search(r"after: .*\n(.*?\))", printed.stdout)[1]
+    print(f"demo: {verdict}", "" if verdict.startswith("Faster") else "MISSED")
+    return verdict.startswith("Faster")
+
+
 def check(case, upstream_url):
     if (package := PACKAGES.get(case.partition("_")[0])) and not find_spec(package):
         print(f"{case}: skipped, because it needs {package}")
         return True
+    if case == "demo":
+        return check_demo()
     with serving(case, upstream_url) as server:
         before, fixes, met = check_capacity(case, server)
     for rank, fix in enumerate(fixes):

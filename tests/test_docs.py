@@ -67,4 +67,7 @@ def test_the_demo():
     report, comparison = " ".join(output.split()).split("$ stepwatch compare")
     assert re.search(rf"event loop.{{0,200}}untouched.py:{line}\b", report)
     assert re.search(r"`classify` holds the GIL .{0,80} Run \d+ workers", report)
-    assert "Faster" in comparison
+    # How much faster it is depends on the machine, so benchmarks/advice.py checks that.
+    counted = map(float, re.findall(r"clients counted (\d+) requests", report))
+    served = re.search(r"requests a second served ([\d.]+) ([\d.]+)", comparison).groups()
+    assert list(map(float, served)) == pytest.approx(list(counted), rel=0.1)

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import httpx
 
-CLIENTS, SECONDS = 8, 6
+# A shared machine's speed swings for seconds at a time, so a shorter run may prove nothing.
+CLIENTS, SECONDS = 8, 15
 STEPWATCH = [sys.executable, "-m", "stepwatch"]
 
 

@@ -8,6 +8,8 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from report.diagnosed import FORWARD, MODEL, cause, line, log, sample, scrape, server, unsampled
+from stepwatch._report.findings.live import examine_live
+from stepwatch._report.read.reader import LineReader
 
 CODE = {"function": "forward", "file": "model.py", "line": 41, "in_app": True}
 SLOTS = {"kind": "semaphore", "slots": 2, "function": "serve", "file": "app.py", "line": 7}
@@ -92,7 +94,9 @@ def test_two_models_share_the_server_at_todays_mix(report, save):
     assert [each["capacity"]["max_requests_per_second"] for each in models] == approx([40, 10])
 
 
-@pytest.mark.parametrize(("rate", "is_overloaded"), [(60, True), (49, False)])
+@pytest.mark.parametrize(
+    ("rate", "is_overloaded"), [(60, True), (49, False), pytest.param(3000, False, id="a burst")]
+)
 def test_overloaded_means_that_requests_arrive_faster_than_they_end(model, rate, is_overloaded):
     lines, keys = [], {"needs": [need("event_loop", 20)], "server": server()}
     for number in range(300):
@@ -181,6 +185,14 @@ def test_throttling_rivals_and_own_threads_are_told_apart(model, facts, action, 
     assert {each["action"] for each in others} <= {"do_less", "add_cores"}
 
 
+def test_a_smaller_model_is_not_advised_if_the_framework_fills_the_cores(model):
+    needs = [need("cpu", 9, in_app=False, function="send", activity="framework"), need("cpu", 1)]
+    causes = [cause("cpu_wait", 60), cause("running", 10)]
+    first, _ = model(steady(causes, needs, 200, cpu_rate=1.9))["fixes"]
+    assert first["action"] == "do_less"
+    assert first["sentence"].endswith("do most of it, so send more inputs in each request.")
+
+
 def test_a_holder_that_cannot_be_seen_still_bounds_the_capacity_but_gives_no_gain(model):
     found = model(steady(*at_a_semaphore("connection_pool", is_holder_seen=False), 66))
     assert found["capacity"]["limit"]["kind"] == "connection_pool"
@@ -242,12 +254,27 @@ def test_the_page_plots_latency_against_rate(report, save, tmp_path):
     assert "p99 over the target" in page.read_text()
 
 
-def test_a_scrape_gives_the_capacity_though_not_the_rate(report, save):
+def scrape_of_two_workers():
     text = scrape([20] * 100) + sample("cause_seconds_total", 2, **MODEL, step="", cause="running")
     for resource, busy, slots in (("event_loop", 2, 2), ("gil", 2, 2), ("cpu", 2, 8)):
         text += sample("resource_busy_seconds_total", busy, resource=resource, pool="")
         text += sample("resource_slots", slots, resource=resource, pool="")
-    found = report.model(save(text))
+    return text
+
+
+def test_workers_that_started_after_the_recent_requests_are_not_advised():
+    def traffic(text):
+        (reader := LineReader()).read("source", text.splitlines())
+        return reader.traffic()
+
+    recent = log(*steady(*on_the_loop(19, 20), 50, workers=1))
+    [found] = examine_live(traffic(scrape_of_two_workers()), traffic(recent), None)
+    assert found.capacity.max_requests_per_second == approx(100)
+    assert "add_workers" not in {each.kind.action for each in found.fixes}
+
+
+def test_a_scrape_gives_the_capacity_though_not_the_rate(report, save):
+    found = report.model(save(scrape_of_two_workers()))
     assert found["capacity"]["requests_per_second"] is None
     assert found["capacity"]["max_requests_per_second"] == approx(100)
     assert fixes(found) == [("add_workers", approx(400))]

@@ -42,6 +42,7 @@ class FixKind(Enum):
     HOLD_LESS = "do_less", 2
     LESS_OVERHEAD = "do_less", 3
     LARGER_BATCHES = "do_less", 4
+    FEWER_REQUESTS = "do_less", 5
 
     @property
     def action(self) -> str:
@@ -257,5 +258,15 @@ def _do_less(load: ServerLoad, resource: Resource, *, has_other_fix: bool) -> It
     elif resource.kind == "lock" or not (has_other_fix or are_cores_next):
         yield Fix(FixKind.HOLD_LESS, None, code, seconds, resource=resource)
     elif not has_other_fix:
-        yield Fix(FixKind.LESS_COMPUTING, None, *(_main_code(load.demand, CPU) or ()))
+        if _is_mostly_framework(load.demand):
+            yield Fix(FixKind.FEWER_REQUESTS)
+        else:
+            yield Fix(FixKind.LESS_COMPUTING, None, *(_main_code(load.demand, CPU) or ()))
         yield Fix(FixKind.MORE_CORES, 2.0)
+
+
+def _is_mostly_framework(demand: Demand) -> bool:
+    """Tell whether the app's own code and its model have too little CPU time to matter."""
+    sampled = {site: seconds for site, seconds in demand.by_function(CPU).items() if site.function}
+    framework = sum(seconds for site, seconds in sampled.items() if site.activity == "framework")
+    return framework > (1 - _MAIN_SHARE) * sum(sampled.values())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..model.limit import LatencyTarget
+from ..model.needs import ServerLoad
 from ..model.notes import Caveat
 from ..model.traffic import Traffic
 from . import Findings, examine
@@ -45,6 +46,8 @@ def _examine(scraped: Traffic, recent: Traffic | None, target: LatencyTarget | N
         return examine(scraped, target)
     if recent.causes.too_few_samples and recent.requests < scraped.requests:
         return examine(scraped, target)
+    if recent.load and scraped.load:  # Workers may have started since the recent requests.
+        recent = replace(recent, load=_with_workers_of(scraped.load, recent.load))
     notes = [note for note in scraped.notes if note.caveat is not Caveat.NO_TAIL_IN_SCRAPE]
     notes += [note for note in recent.notes if note.caveat in _NOTES_ON_EVIDENCE]
     both = replace(
@@ -55,6 +58,13 @@ def _examine(scraped: Traffic, recent: Traffic | None, target: LatencyTarget | N
     )
     findings = examine(recent, target)
     return findings._replace(traffic=both, bottleneck=find_bottleneck(both, findings.verdict))
+
+
+def _with_workers_of(now: ServerLoad, load: ServerLoad) -> ServerLoad:
+    before = load.demand.setup
+    workers = max(now.demand.setup.workers // load.replicas, before.workers)
+    demand = replace(load.demand, setup=before._replace(workers=workers))
+    return replace(load, demand=demand, busy_share=load.busy_share * before.workers / workers)
 
 
 def _as_sample(traffic: Traffic) -> Traffic:

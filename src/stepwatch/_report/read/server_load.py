@@ -24,6 +24,7 @@ from ..model.times import Floats, even_sample
 _MEASURE = Quantity.MEASURE
 _MIN_REQUESTS, _MIN_SINCE_RESTART = 5, 20
 _RECENT_SECONDS = 60.0
+_MIN_OVERLOAD_SECONDS = 2.0  # Latency also rises through a burst of requests that came at once.
 _MIN_BACKLOG_GROWTH = 0.03  # Latency rises by this much a second if arrivals exceed ends by 3%.
 _MAX_WAIT_SHARE_IN_OWN_TIMES = 0.3
 _OWN_TIMES = 2000
@@ -167,7 +168,7 @@ def _peak_rate(arrivals: Floats, weights: Floats, active_seconds: float) -> floa
 def _is_backlog_growing(arrivals: Floats, totals: Floats) -> bool:
     """Tell whether latency rose from each third of the latest arrivals to the next."""
     is_recent = arrivals > arrivals[-1] - _RECENT_SECONDS
-    if is_recent.sum() < 30:
+    if is_recent.sum() < 30 or np.ptp(arrivals[is_recent]) < _MIN_OVERLOAD_SECONDS:
         return False
     times, latencies = (
         [np.median(third) for third in np.array_split(values[is_recent], 3)]

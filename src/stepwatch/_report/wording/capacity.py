@@ -8,6 +8,7 @@ from .terms import ACTIVITY_WORDS, POOL_NOUNS, capitalized, function, place, poo
 
 _LIGHT_UTILIZATION, _FULL_UTILIZATION = 0.5, 0.7
 _CHEAPER_MODEL = "batch requests, or use a smaller or quantised model"
+_FEWER_REQUESTS = "the server and the framework do most of it, so send more inputs in each request"
 
 
 def rate(per_second: float) -> str:
@@ -175,7 +176,8 @@ def _change(found: Fix, capacity: Capacity | None) -> str:
             return ACTIVITY_WORDS[found.activity].advice
     is_full = capacity and (capacity.utilization or 1.0) >= _FULL_UTILIZATION
     cores = "The cores are full" if is_full else "The cores will be the limit"
-    return f"{cores}, so only less work or more cores will help: {_CHEAPER_MODEL}."
+    less_work = _FEWER_REQUESTS if found.kind is FixKind.FEWER_REQUESTS else _CHEAPER_MODEL
+    return f"{cores}, so only less work or more cores will help: {less_work}."
 
 
 def _workers(found: Fix, name: str, time: str) -> str:

@@ -58,10 +58,10 @@ def arrivals(rate, start, end):
         yield record(at, chance.lognormvariate(-4.5, 0.7), outcome=outcome)
 
 
-def lines_of(records, server_wait=None):
+def lines_of(records):
     sample = RequestSample(random.Random(1))
     for each in records:
-        sample.add(each, server_wait)
+        sample.add(each)
     return [kept.line(weight) for kept, weight in sample.weighted()]
 
 
@@ -105,7 +105,8 @@ def test_the_gaps_between_heavy_lines_are_not_taken_for_pauses(report, save):
 
 
 def test_an_unmeasured_wait_is_its_workers_latest(report, save):
-    model = report.model(save("".join(lines_of([record(at, 0.01) for at in range(5)], 0.25))))
+    lines = lines_of(record(at, 0.01, _server_queue_estimate=0.25) for at in range(5))
+    model = report.model(save("".join(lines)))
     assert model["total"]["mean_seconds"] == pytest.approx(0.26)
 
 
@@ -126,7 +127,7 @@ def test_no_span_is_kept_alive():
     request, sample = record(0, 0.1, steps=(step,)), RequestSample(random.Random(1))
     object.__setattr__(request, "_span", span)
     object.__setattr__(step, "_span", span)
-    sample.add(request, None)
+    sample.add(request)
     reference = weakref.ref(span)
     del span, step, request
     gc.collect()

@@ -268,7 +268,7 @@ class Request(RequestFacts):
         record._span = self.span
         record.worker = _process_id
         record.loop_lag = record.proxy_queue = record.server_queue = None
-        record.causes = record.loop_held = record.server = None
+        record.causes = record.loop_held = record.server = record._server_queue_estimate = None
         record.needs = ()
         record.sample_weight = 0.0
         if record.queue or not is_call_tree:

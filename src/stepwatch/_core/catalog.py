@@ -240,8 +240,11 @@ FIELD_METRICS = {
 }
 """The metrics that take one field of a request's record, when it is not None."""
 
-field_values = attrgetter(*FIELD_METRICS)
-NO_FIELD_VALUES = (None,) * len(FIELD_METRICS)
+# Long waits at the server are measured more often than short ones. Without the estimates for the
+# other requests, the histogram's mean would be too high.
+_METRIC_OF_FIELD = {**FIELD_METRICS, "_server_queue_estimate": FIELD_METRICS["server_queue"]}
+field_values = attrgetter(*_METRIC_OF_FIELD)
+NO_FIELD_VALUES = (None,) * len(_METRIC_OF_FIELD)
 
 
 def optional_samples(
@@ -251,7 +254,7 @@ def optional_samples(
 
     There is nothing if `field_values` gives `NO_FIELD_VALUES` and the record has no causes.
     """
-    for metric, value in zip(FIELD_METRICS.values(), field_values(record), strict=True):
+    for metric, value in zip(_METRIC_OF_FIELD.values(), field_values(record), strict=True):
         if value is not None and (record.inference or not metric.inference_only):
             yield metric, (), value
     for each in record.causes or ():

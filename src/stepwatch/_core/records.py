@@ -277,6 +277,8 @@ class RequestRecord(_Record):
     """What it used of each resource. Like its causes, they go with `sample_weight`."""
     server: ServerRecord | None = field(default=None, compare=False)
     """Set where there are estimates."""
+    # Where `server_queue` was not measured, the latest one that was.
+    _server_queue_estimate: float | None = field(default=None, repr=False, compare=False)
 
 
 def _unpickle(record: Any, values: list[Any]) -> None:

@@ -40,6 +40,7 @@ class Diagnoser:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._next_query_at = 0.0
+        self._latest_server_wait: float | None = None
         self.sampling = self._can_read_frames = False
         self.unsampled_requests = 0
         self._usage = Usage(pipeline.metrics)
@@ -118,6 +119,10 @@ class Diagnoser:
         profile: Profile | None = request.profile
         if profile is not None:
             record.proxy_queue, record.server_queue = profile.proxy_queue, profile.server_queue
+        if record.server_queue is not None:
+            self._latest_server_wait = record.server_queue
+        elif request.carrier and record.proxy_queue is None:  # A proxy's figure includes this wait.
+            record._server_queue_estimate = self._latest_server_wait
         if not self.sampling:
             return
         self._usage.requests += 1

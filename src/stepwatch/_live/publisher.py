@@ -51,7 +51,6 @@ class Publisher:
         self._last_stuck_at: dict[object, float] = {}
         self._chance = random.Random()
         self._sample, self._period_id = RequestSample(self._chance), secrets.token_hex(8)
-        self._server_wait: float | None = None
 
     def start(self) -> None:
         self._is_running = True
@@ -83,9 +82,7 @@ class Publisher:
             sample.skipped += 1
             return
         with self._pipeline.store.lock:
-            if record.server_queue is not None:
-                self._server_wait = record.server_queue
-            self._sample.add(record, self._server_wait, is_plain)
+            self._sample.add(record, is_plain)
 
     def gather(self, seconds: float) -> bytes | None:
         """Return a line for each live worker, and then the sample of the last `seconds`.

@@ -29,11 +29,11 @@ _StratumKey = tuple[Any, ...]
 class KeptRequest:
     """A record, which is dropped once it has been encoded, off the request's path."""
 
-    def __init__(self, record: RequestRecord, server_wait: float | None) -> None:
+    def __init__(self, record: RequestRecord) -> None:
         self.record: RequestRecord | None = _fit_to_keep(record)
         self.arrived_at = record.time
         # A report estimates an unmeasured wait from the line before, which a sample lacks.
-        self._estimate = server_wait if record.server_queue is None else None
+        self._estimate = record._server_queue_estimate
         self._unclosed_line = ""
 
     def line(self, weight: int) -> str:
@@ -91,15 +91,15 @@ class RequestSample:
         """Whether any request has come since the latest call of `weighted`."""
         return self._added + self.skipped > self._added_when_read
 
-    def add(self, record: RequestRecord, server_wait: float | None, is_plain: bool = False) -> None:
+    def add(self, record: RequestRecord, is_plain: bool = False) -> None:
         """Count a request.
 
         Args:
-            server_wait: The latest wait at the server that was measured.
             is_plain: Whether it is quick and successful, and has neither causes nor waits.
         """
         self._added += 1
-        total = record.duration + (server_wait or 0.0) + (record.proxy_queue or 0.0)
+        server_wait = record.server_queue or record._server_queue_estimate or 0.0
+        total = record.duration + server_wait + (record.proxy_queue or 0.0)
         key: _StratumKey = (
             record.labels.key,
             record.outcome,
@@ -111,7 +111,7 @@ class RequestSample:
         )
         kept = None
         if total > self._slow_above:
-            entry = total, next(self._order), key, KeptRequest(record, server_wait)
+            entry = total, next(self._order), key, KeptRequest(record)
             if len(self._slowest) < SLOWEST_KEPT:
                 return heapq.heappush(self._slowest, entry)
             *_, key, kept = heapq.heappushpop(self._slowest, entry)  # That one is sampled instead.
@@ -125,7 +125,7 @@ class RequestSample:
             # The number varies, so that it cannot fall in step with the order of requests.
             self.to_skip = int(self._chance.random() * 2 * _SKIPPED_SHARE * self._added)
         if self._chance.random() * stratum.offered < self._capacity:
-            self._keep(stratum, kept or KeptRequest(record, server_wait))
+            self._keep(stratum, kept or KeptRequest(record))
 
     def weighted(self) -> list[tuple[KeptRequest, int]]:
         """Return the kept requests by arrival, with whole weights that add up to all requests."""

@@ -1,13 +1,24 @@
 import gc
 import os
 import signal
+import time
 
 import pytest
 
 from stepwatch._capture.runs import set_default_pipeline
-from stepwatch._core.pipeline import Pipeline
+from stepwatch._core.pipeline import Pipeline, _started_pipelines
 from stepwatch._core.warnings import flush_warnings
+from stepwatch._diagnosis.sampler import sampler
+from stepwatch._runtime import periodic
 from stepwatch.testing import CapturingExporter, FakeClock
+from support import eventually
+
+
+def pytest_configure():
+    """Logs rotate at midnight, so a run that could reach it moves to a zone three hours behind."""
+    if (now := time.localtime()).tm_hour == 23:
+        os.environ["TZ"] = f"BEHIND{3 - now.tm_gmtoff // 3600}"
+        time.tzset()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -92,3 +103,26 @@ def internal_errors(monkeypatch):
     yield faults
     if faults:
         raise faults[0]
+
+
+@pytest.fixture(autouse=True)
+def _no_work_left_behind(internal_errors):
+    """Close the recorders that a test started, and end their work on Stepwatch's threads.
+
+    That work would go on in later tests, where it would allocate memory and log warnings.
+    """
+    pipelines, jobs = set(_started_pipelines), periodic._jobs.copy()  # Of wider fixtures.
+    yield
+    for pipeline in set(_started_pipelines) - pipelines:
+        pipeline.close()
+    periodic._jobs.intersection_update(jobs)
+    eventually(lambda: sampler.pipelines or not sampler.is_awake)
+
+
+@pytest.fixture
+def no_maintenance(monkeypatch):
+    """Skip the jobs that run each second, which could otherwise come between any two lines.
+
+    They record the collector's pauses, merge and restore files, and hold objects while they run.
+    """
+    monkeypatch.setattr(periodic, "_call", lambda job: None)

@@ -1,5 +1,6 @@
 """What the tests share: in-process calls, scrapes, real servers and a real Prometheus."""
 
+import gc
 import json
 import os
 import re
@@ -15,6 +16,7 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FunctionType, ModuleType
 
 import anyio
 import httpx
@@ -158,13 +160,53 @@ def free_port():
 
 def eventually(check, seconds=30):
     """Return the first true result of `check`. A connection error counts as a false one."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.005
     while True:
         with suppress(httpx.TransportError, ConnectionError):
             if result := check():
                 return result
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
+
+
+def whole_lines(path):
+    """Return the finished lines of a file that another thread or process may still be writing."""
+    try:
+        *lines, _unfinished = Path(path).read_bytes().split(b"\n")
+    except FileNotFoundError:
+        return []
+    return [line.decode(errors="replace") for line in lines]
+
+
+def json_lines(path):
+    return [json.loads(line) for line in whole_lines(path)]
+
+
+def fetch(url, **options):
+    """GET a URL. httpx would otherwise give up after 5 seconds, and load every certificate."""
+    return httpx.get(url, **{"timeout": 30, "verify": False, "trust_env": False, **options})
+
+
+def kept_by(*roots):
+    """Return the objects that these keep alive, without following classes, functions or modules.
+
+    Unlike the figures of `tracemalloc`, this does not depend on what other threads are doing.
+    """
+    found, pending = {}, list(roots)
+    while pending:
+        each = pending.pop()
+        if id(each) not in found and not issubclass(type(each), type | FunctionType | ModuleType):
+            found[id(each)] = each
+            pending += gc.get_referents(each)
+            if issubclass(type(each), dict):
+                pending += dict.keys(each)  # The collector skips keys that are strings.
+    return list(found.values())
+
+
+def data_kept_by(*roots):
+    """Return the total length of the `bytes` and `bytearray` objects that these keep alive."""
+    return sum(len(each) for each in kept_by(*roots) if type(each) in (bytes, bytearray))
 
 
 @dataclass
@@ -176,17 +218,25 @@ class Server:
 
     @property
     def log(self):
-        return self.log_path.read_text(errors="replace")
+        return "".join(f"{line}\n" for line in whole_lines(self.log_path))
 
     def scrape(self):
         return Scrape(self.client.get("/metrics").raise_for_status().text)
+
+    def scrape_when_idle(self):
+        """Return a scrape that has all of the earlier requests, from a server with one worker.
+
+        A request is recorded after its reply, and it stops being in flight first.
+        """
+        eventually(lambda: self.scrape().total("stepwatch_requests_in_flight") == 0)
+        return self.scrape()
 
     def stop(self):
         """Stop it as a user would, then kill whatever is left of its process group."""
         if self.process.poll() is None:
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                self.process.wait(20)
+                self.process.wait(60)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -202,10 +252,10 @@ def serve(*command, cwd=APPS, env=None, program=sys.executable, ready="/ready"):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     arguments = [str(part).replace("{port}", str(port)) for part in command]
-    closing = {"connection": "close"}
+    options = {"headers": {"connection": "close"}, "verify": False, "trust_env": False}
     with (
         tempfile.NamedTemporaryFile() as log,
-        httpx.Client(base_url=url, timeout=30, headers=closing, trust_env=False) as client,
+        httpx.Client(base_url=url, timeout=30, **options) as client,
     ):
         process = subprocess.Popen(
             [program, *arguments],
@@ -221,7 +271,7 @@ def serve(*command, cwd=APPS, env=None, program=sys.executable, ready="/ready"):
             assert process.poll() is None, "the server did not start"
             yield server
         except BaseException:
-            print(server.log)
+            print(server.log_path.read_text(errors="replace"))
             raise
         finally:
             server.stop()
@@ -258,7 +308,11 @@ def require(program):
 
 @contextmanager
 def prometheus(folder, *targets, flags=(), **config):
-    """Run a real Prometheus that scrapes these URLs. Yields `query(promql, api=, **params)`."""
+    """Run a real Prometheus that scrapes these URLs. Yields `query(promql, api=, **params)`.
+
+    A query's default time is that of the latest scrape that succeeded. On a busy machine a scrape
+    can time out, and all of its target's series are then missing until the next one.
+    """
     job = {"job_name": "app", "static_configs": [{"targets": [t.split("//")[1] for t in targets]}]}
     every = {"scrape_interval": "250ms", "evaluation_interval": "250ms"}
     path = Path(folder, "prometheus.yml")
@@ -273,6 +327,10 @@ def prometheus(folder, *targets, flags=(), **config):
         eventually(lambda: server.client.get("/-/ready").is_success)
 
         def query(promql, api="query", **params):
+            if api == "query" and "time" not in params:
+                ups = query("up[5m]", time=time.time())
+                times = (at for each in ups for at, is_up in each["values"] if is_up == "1")
+                params["time"] = max(times, default=0)
             reply = server.client.get(f"/api/v1/{api}", params={"query": promql, **params})
             assert reply.is_success, reply.text
             data = reply.json()["data"]

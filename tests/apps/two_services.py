@@ -35,7 +35,8 @@ def archive(job):
 @asynccontextmanager
 async def with_a_client_and_a_worker(app):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_worker) as jobs:
-        async with httpx.AsyncClient(base_url=os.environ["RANKER"], trust_env=False) as client:
+        ranker = os.environ["RANKER"]
+        async with httpx.AsyncClient(base_url=ranker, timeout=30, trust_env=False) as client:
             yield {"jobs": jobs, "client": client}
 
 

@@ -87,4 +87,6 @@ if __name__ == "__main__":
 
     threading.Thread(target=work_in_master).start()
     multiprocessing.get_context("spawn").Process(target=work_in_child, args=["spawn"]).start()
-    uvicorn.run("worker_app:app", port=int(sys.argv[1]), workers=int(sys.argv[2]), access_log=False)
+    # uvicorn would replace a worker that takes 5 s to import this, and its warm-up would repeat.
+    options = {"access_log": False, "timeout_worker_healthcheck": 90}
+    uvicorn.run("worker_app:app", port=int(sys.argv[1]), workers=int(sys.argv[2]), **options)

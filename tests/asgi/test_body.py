@@ -1,14 +1,14 @@
 """Finding the model in a body, however it is cut into chunks."""
 
+import itertools
 import json
 import random
-import tracemalloc
 
 import pytest
 
 from stepwatch import instrument
 from stepwatch.exporters import PrometheusExporter
-from support import answer, call, scrape
+from support import answer, call, data_kept_by, scrape
 
 pytestmark = pytest.mark.anyio
 
@@ -47,15 +47,16 @@ async def test_it_is_the_field_that_a_json_parser_finds(seen):
 
 @pytest.mark.parametrize("filler", [b"[],", b'"[",', b'{"model":"x"},'])
 async def test_the_search_gives_up_and_keeps_none_of_the_body(filler, seen):
-    app = instrument(drain, exporters=[seen, PrometheusExporter()])
-    await call(app, "POST", "/v1/embeddings")
-    chunks = [b'{"input": [', *[filler * 5000] * 200, b'0], "model": "m"}']
-    tracemalloc.start()
-    try:
-        await call(app, "POST", "/v1/embeddings", body=chunks)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 2 * 2**20
+    async def drain_and_measure(scope, receive, send):
+        for number in itertools.count():
+            if not (await receive())["more_body"]:
+                break
+            if number % 20 == 1:
+                assert data_kept_by(receive) < len(filler) * 5000  # Less than one chunk.
+        await answer(send)
+
+    app = instrument(drain_and_measure, exporters=[seen, PrometheusExporter()])
+    chunks = [b'{"input": [', *(filler * 5000 for _ in range(200)), b'0], "model": "m"}']
+    await call(app, "POST", "/v1/embeddings", body=chunks)
     assert seen.requests[-1].model_name == "unknown"
     assert (await scrape(app)).total("stepwatch_dropped_total", reason="body_too_large") == 1

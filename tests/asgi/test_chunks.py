@@ -66,7 +66,7 @@ async def test_a_client_may_hang_up_at_the_last_event(sent, outcome, spec_versio
         for each in sent:
             yield each
         left.set()
-        await anyio.sleep(0.01)
+        await anyio.wait_all_tasks_blocked()  # By then a listener has seen the client leave.
 
     async def receive():
         await left.wait()

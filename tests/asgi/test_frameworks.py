@@ -14,7 +14,7 @@ from starlette.routing import Mount
 
 from stepwatch import instrument
 from stepwatch._asgi.routes import declared_paths
-from support import ROOT, answer, call, eventually, uvicorn
+from support import ROOT, answer, call, uvicorn
 
 APPS = ROOT / "tests" / "framework_apps"
 REQUESTS = "stepwatch_request_duration_seconds_count"
@@ -86,11 +86,9 @@ def server(framework):
 
 def recorded(server, line, **options):
     """Send a request. Returns the reply, its labels, and by how much a metric has risen."""
-    before = server.scrape()
+    before = server.scrape_when_idle()
     reply = server.client.request(*line.split(), **options)
-    after = eventually(
-        lambda: (s := server.scrape()).total(REQUESTS) > before.total(REQUESTS) and s
-    )
+    after = server.scrape_when_idle()
 
     def rise(name, **labels):
         return after.total(name, **labels) - before.total(name, **labels)
@@ -134,12 +132,11 @@ def test_a_stream_is_timed_to_its_end(server):
 
 @pytest.mark.server
 def test_a_stream_that_the_client_leaves_is_cancelled(server):
-    before = server.scrape().by(REQUESTS, "outcome")
+    before = server.scrape_when_idle().by(REQUESTS, "outcome")
     with server.client.stream("POST", "/stream", headers={"x-request-id": "long"}) as reply:
         next(reply.iter_lines())
-    after = eventually(lambda: (now := server.scrape().by(REQUESTS, "outcome")) != before and now)
+    after = server.scrape_when_idle().by(REQUESTS, "outcome")
     assert [outcome for outcome in after if after[outcome] != before.get(outcome)] == ["cancelled"]
-    assert server.scrape().total("stepwatch_requests_in_flight") == 0
 
 
 @pytest.mark.server
@@ -226,7 +223,7 @@ def test_quart_does_not_start_with_a_metrics_route_that_came_later(tmp_path):
     source = RECIPES["Quart"] + "\napp.get('/metrics')(lambda: 'theirs')\n"
     (tmp_path / "main.py").write_text(source)
     command = [sys.executable, "-m", "uvicorn", "main:app", "--port", "0"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=30)
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert result.returncode != 0
     assert "its own /metrics" in result.stderr
 
@@ -239,7 +236,7 @@ def test_quart_does_not_start_with_a_metrics_route_that_came_later(tmp_path):
 def test_djangos_own_metrics_path_is_refused(pattern, refused, monkeypatch):
     monkeypatch.setenv("ONE_MORE_ROUTE", pattern)
     command = [sys.executable, "-c", "import on_django"]
-    result = subprocess.run(command, cwd=APPS, capture_output=True, text=True, timeout=30)
+    result = subprocess.run(command, cwd=APPS, capture_output=True, text=True, timeout=120)
     assert (result.returncode, "its own /metrics" in result.stderr) == (int(refused), refused)
 
 

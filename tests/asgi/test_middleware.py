@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import tracemalloc
 import uuid
 
 import anyio
@@ -22,7 +21,7 @@ from stepwatch import (
 )
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.testing import sequential_ids
-from support import Reply, answer, call, http_scope, scrape
+from support import Reply, answer, call, data_kept_by, http_scope, scrape
 
 pytestmark = pytest.mark.anyio
 
@@ -223,26 +222,22 @@ async def test_a_background_task_is_outside_the_request_but_its_step_counts(cloc
     assert (late.duration, late.request_id, late.model_name) == (pytest.approx(2), "a", "m")
 
 
-async def test_chunks_are_forwarded_one_by_one_in_flat_memory():
+async def test_chunks_are_forwarded_one_by_one_and_not_kept():
     forwarded = 0
 
     async def app(scope, receive, send):
         await send({"type": "http.response.start", "status": 200})
         for made in range(200):
             assert forwarded == made + 1
-            await send({"type": "http.response.body", "body": bytes(2**20), "more_body": True})
+            await send({"type": "http.response.body", "body": bytes(2**16), "more_body": True})
+        assert data_kept_by(send) < 2**16
         await send({"type": "http.response.body"})
 
     async def send(message):
         nonlocal forwarded
         forwarded += 1
 
-    tracemalloc.start()
-    try:
-        await instrument(app)(http_scope(), gone, send)
-        assert tracemalloc.get_traced_memory()[1] < 4 * 2**20
-    finally:
-        tracemalloc.stop()
+    await instrument(app)(http_scope(), gone, send)
     assert forwarded == 202
 
 

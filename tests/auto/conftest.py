@@ -1,5 +1,4 @@
 import importlib
-import json
 import sys
 import textwrap
 
@@ -7,6 +6,7 @@ import pytest
 
 from stepwatch._additions import additions
 from stepwatch._recorder import Recorder
+from support import json_lines
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def logged(tmp_path):
     def lines(*recorders, name="run.jsonl"):
         for recorder in (Recorder._newest, *recorders):
             recorder.close()
-        return [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
+        return json_lines(tmp_path / name)
 
     return lines
 

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import REGISTRY, Counter
 from prometheus_client.values import MultiProcessValue
 
-from stepwatch import get_recorder
+from stepwatch import Recorder, get_recorder
 from support import Scrape, call, eventually, scrape, serve
 
 pytestmark = pytest.mark.anyio
@@ -79,7 +79,8 @@ async def test_the_variables(auto, logged):
 
 async def test_a_hyphen_logs_to_the_standard_output(auto, capfd):
     await call(auto(PLAIN, LOG="-"), "POST", "/score")
-    eventually(lambda: '"route":"/score"' in capfd.readouterr().out)
+    Recorder._newest.close()  # `capfd` loses what is written while it reads.
+    assert '"route":"/score"' in capfd.readouterr().out
 
 
 async def test_a_proxys_wait_is_added(auto, logged):

@@ -41,6 +41,7 @@ def test_the_steps_of_an_open_request_show_within_seconds(seen, clock):
     )
 
 
+@pytest.mark.usefixtures("no_maintenance")
 def test_a_request_that_was_looked_at_is_not_kept_after_its_end():
     pipeline = configure(exporters=[])._pipeline
     service = LongRequests(pipeline)

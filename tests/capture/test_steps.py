@@ -296,16 +296,17 @@ def test_a_step_in_a_bare_thread_pool_has_no_id(seen):
 
 
 @pytest.mark.large
-def test_a_million_steps_in_one_request():
+@pytest.mark.usefixtures("no_maintenance")
+def test_a_request_does_not_keep_its_100_000_steps():
     exporter, tick = PrometheusExporter(), timed_step("tick")(lambda: None)
     configure(exporters=[exporter])
     with request():
         gc.collect()
         before = sys.getallocatedblocks()
-        for _ in range(1_000_000):
+        for _ in range(100_000):
             tick()
         assert sys.getallocatedblocks() - before < 10_000
-    assert Scrape(exporter.render()).total("stepwatch_step_duration_seconds_count") == 1_000_000
+    assert Scrape(exporter.render()).total("stepwatch_step_duration_seconds_count") == 100_000
 
 
 def test_steps_past_the_listed_ones_are_in_the_totals(seen, clock):

@@ -241,7 +241,7 @@ def test_bad_replies(report, monkeypatch, reply, cause):
     # A reply past the real limit would take too long to make.
     monkeypatch.setattr("stepwatch._report.read.sources.MAX_REPLY_BYTES", 1 << 20)
     with http(lambda _: reply) as url:
-        assert cause in report.error(url, "--timeout", 0.3 if cause == "timed out" else 10)
+        assert cause in report.error(url, "--timeout", 0.3 if cause == "timed out" else 30)
 
 
 def test_an_unreachable_url(report):
@@ -306,8 +306,10 @@ def test_standard_input_with_progress_on_a_terminal(traffic):
 @pytest.mark.parametrize("options", [[], ["--json"]])
 def test_a_closed_pipe_ends_it_quietly(traffic, options):
     traffic.serve(predict=1)
-    with running(traffic.json, *options, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdout.close()
+    reading, writing = os.pipe()
+    os.close(reading)
+    with running(traffic.json, *options, stdout=writing, stderr=subprocess.PIPE) as process:
+        os.close(writing)
         assert (process.stderr.read(), process.wait()) == ("", 141)
 
 

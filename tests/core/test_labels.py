@@ -135,7 +135,7 @@ async def test_the_order_of_sources(seen):
 
 
 async def test_concurrent_sync_handlers_label_their_own_requests(seen):
-    api, both = FastAPI(), threading.Barrier(2, timeout=10)
+    api, both = FastAPI(), threading.Barrier(2, timeout=30)
 
     @api.post("/score")
     def score(name: str):

@@ -27,7 +27,7 @@ def finishes(function):
     """Tell whether a function can run to its end on another thread."""
     thread = threading.Thread(target=function, daemon=True)
     thread.start()
-    thread.join(5)
+    thread.join(30)
     return not thread.is_alive()
 
 

@@ -1,6 +1,5 @@
 """The waits before the app is called, against what clients of real servers see."""
 
-import json
 import socket
 import sys
 import time
@@ -12,7 +11,7 @@ import pytest
 
 from stepwatch import instrument
 from stepwatch.exporters import PrometheusExporter
-from support import answer, call, eventually, require, scrape, serve
+from support import answer, call, eventually, json_lines, require, scrape, serve
 
 pytestmark = [
     pytest.mark.realtime,
@@ -38,8 +37,7 @@ def send_at_once(url, log, count=5):
             return time.perf_counter() - began
 
     def logged():
-        lines = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
-        lines = [line for line in lines if line["route"] == "/infer"]
+        lines = [line for line in json_lines(log) if line["route"] == "/infer"]
         return len(lines) == count and lines
 
     with ThreadPoolExecutor(count) as pool:

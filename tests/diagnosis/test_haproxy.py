@@ -1,6 +1,5 @@
 """The manual's line for HAProxy, in a real one."""
 
-import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from support import ROOT, eventually, require, serve, uvicorn
+from support import ROOT, eventually, json_lines, require, serve, uvicorn
 
 pytestmark = [pytest.mark.server, pytest.mark.realtime]
 
@@ -35,8 +34,7 @@ def proxied(tmp_path):
     [recipe] = re.findall(r"\| HAProxy \| `(.*?)`", manual)
 
     def logged(count):
-        lines = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
-        lines = [line for line in lines if line["route"] == "/infer"]
+        lines = [line for line in json_lines(log) if line["route"] == "/infer"]
         return len(lines) == count and lines
 
     with uvicorn("blocking_app:app", env={"LOG_FILE": str(log)}) as server:

@@ -320,6 +320,7 @@ def test_a_thread_reaches_what_it_was_given_but_not_what_is_in_a_list():
     with Job() as job:
         given = {"args": (argument, [item]), "kwargs": {"streamer": streamer}}
         (thread := threading.Thread(target=work, **given)).start()
+        job.started.wait(30)
         within_reach = internals.ids_within_reach(thread.ident)
     thread.join()
     assert {id(argument), id(streamer.started), id(job), id(thread)} <= within_reach
@@ -335,7 +336,7 @@ async def test_uvicorns_receive_leads_to_the_socket():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         serving = asyncio.create_task(server.serve([listener]))
-        async with httpx.AsyncClient(trust_env=False) as client:
+        async with httpx.AsyncClient(timeout=30, trust_env=False) as client:
             reply = await client.get(url)
         server.should_exit = True
         await serving

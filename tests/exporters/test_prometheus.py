@@ -106,6 +106,7 @@ def test_the_compatible_names_can_be_left_out(served):
     assert {name.split("_")[0] for name in names} == {"stepwatch"}
 
 
+@pytest.mark.usefixtures("no_maintenance")
 def test_push_and_textfile_have_the_same_samples(served, tmp_path):
     exporter, registry, pushed = served(0.5, 3), CollectorRegistry(), []
     registry.register(exporter)

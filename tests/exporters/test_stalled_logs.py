@@ -70,6 +70,7 @@ def test_the_queue_is_bounded_by_size_and_its_losses_are_counted():
     assert stream.getvalue().count("\n") + dropped(exporter, "log_queue_full") == 250
 
 
+@pytest.mark.usefixtures("no_maintenance")
 def test_queued_lines_keep_no_span_alive():
     class Remembering(SpanProcessor):
         def on_start(self, span, parent_context=None):
@@ -136,7 +137,7 @@ def test_a_server_whose_output_nobody_reads_serves_and_stops(tmp_path, set_up, o
     command = "-m", "uvicorn", "main:app", "--port", str(port), "--no-access-log"
     with (
         with_unread_output(tmp_path, *command, kind=kind) as (server, output),
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=10, trust_env=False) as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as client,
     ):
         eventually(lambda: client.get("/metrics"), 90)
         for _ in range(10):
@@ -144,7 +145,7 @@ def test_a_server_whose_output_nobody_reads_serves_and_stops(tmp_path, set_up, o
             page = Scrape(client.get("/metrics").text)
         assert page.total("stepwatch_dropped_total", reason="log_queue_full") > 1000
         server.send_signal(stop)
-        assert server.wait(20) in (0, -stop)
+        assert server.wait(60) in (0, -stop)
         text = output.read().decode()
     assert "Finished server process" in text
     assert text.count("predict") > 10

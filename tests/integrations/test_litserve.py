@@ -42,7 +42,7 @@ def test_inference_workers_join_the_servers_totals(litserve_python, tmp_path, ch
     with litserve(litserve_python, tmp_path, changes) as server:
         replies = predict(server, 30)
         bad = server.client.post("/predict", json={}, headers={"x-request-id": "mine"})
-        eventually(lambda: server.scrape().total("ts_inference_requests_total") == 31, 5)
+        eventually(lambda: server.scrape().total("ts_inference_requests_total") == 31)
         scrapes = [server.scrape() for _ in range(10)]
 
     assert [reply.json() for reply in replies] == [{"output": 2 * n} for n in range(30)]
@@ -80,7 +80,7 @@ def test_a_streaming_handler_is_timed(litserve_python, tmp_path):
     }
     with litserve(litserve_python, tmp_path, changes) as server:
         assert {"".join(filter(str.isdigit, reply.text)) for reply in predict(server, 4)} == {"012"}
-        eventually(lambda: server.scrape().total("ts_inference_requests_total") == 4, 5)
+        eventually(lambda: server.scrape().total("ts_inference_requests_total") == 4)
         scrape = server.scrape()
     assert scrape.by(STEPS, "step") == {"decode_request": 4, "predict": 4, "encode_response": 4}
     assert scrape.total("stepwatch_time_to_first_chunk_seconds_count") == 4
@@ -90,4 +90,4 @@ def test_without_configure_the_workers_say_that_they_record_nothing(litserve_pyt
     with litserve(litserve_python, tmp_path, {"configure(**OPTIONS)": "pass"}) as server:
         assert predict(server, 1)[0].is_success
         assert server.scrape().total(STEPS) == 0
-        assert "until it calls instrument() or configure()" in server.log
+        eventually(lambda: "until it calls instrument() or configure()" in server.log)

@@ -13,11 +13,10 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-import httpx
 import pytest
 
 from stepwatch.torchserve import RequestProcessor, TorchServeExporter
-from support import ROOT, Scrape, eventually, free_port, uvicorn
+from support import ROOT, Scrape, eventually, fetch, free_port, uvicorn, whole_lines
 
 if not (find_spec("torch") and find_spec("ts")) and not os.environ.get("CI"):
     pytest.skip("the test-torch extra is not installed", allow_module_level=True)
@@ -48,7 +47,7 @@ def served(folder, mode, *, diagnose=False, **config):
     )
     env = {"STEPWATCH_DIAGNOSE": "1"} if diagnose else {}
     with uvicorn("app:app", cwd=folder, env=env, ready="/ping") as server:
-        yield server, lambda: httpx.get(f"{address}/metrics", trust_env=False).text
+        yield server, lambda: fetch(f"{address}/metrics").text
 
 
 @pytest.mark.parametrize("mode", ["log", "prometheus", "legacy"])
@@ -63,7 +62,7 @@ def test_replies_and_metrics_are_those_of_torchserve(mode, tmp_path):
         assert archive.series(scrape()) == expected["series"]
         if mode != "prometheus":
             log = tmp_path / "logs/ts_metrics.log"
-            eventually(lambda: "MemoryUtilization" in log.read_text())
+            eventually(lambda: any("MemoryUtilization" in line for line in whole_lines(log)))
     assert archive.line_counts(tmp_path / "logs") == expected["lines"]
 
 

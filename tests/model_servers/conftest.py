@@ -1,6 +1,5 @@
 """Starts the recipes' servers, with their telemetry off. `make test-model-servers` runs these."""
 
-import json
 import os
 import tempfile
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import EXAMPLES, ROOT, eventually, serve
+from support import EXAMPLES, ROOT, eventually, json_lines, serve
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -50,7 +49,7 @@ def logged(home):
     def lines(count):
         """Wait for this many lines in requests.jsonl, and return them."""
         path = home / "requests.jsonl"
-        eventually(lambda: path.exists() and path.read_text().count("\n") >= count)
-        return [json.loads(line) for line in path.read_text().splitlines()]
+        eventually(lambda: len(json_lines(path)) >= count)
+        return json_lines(path)
 
     return lines

@@ -6,7 +6,7 @@ import re
 import time
 from collections import defaultdict
 from contextlib import redirect_stdout
-from functools import cache
+from functools import cache, partial
 from string import Template
 
 from stepwatch._cli import main
@@ -60,7 +60,9 @@ def moment(queries, promql):
     """Return a recent time at which this holds in each Prometheus, and no scrape is under way."""
 
     def holds():
-        at = round(time.time() - 0.4, 3)
+        at = round(time.time(), 3)
+        for query in queries:  # A target's next scrape begins only after its last has been stored.
+            eventually(partial(query, f"min(timestamp(up)) > {at}"))
         return all(query(promql, time=at) for query in queries) and at
 
     return eventually(holds)

@@ -139,7 +139,7 @@ def test_every_metric_that_the_rules_read_or_record_has_data(query):
     names = set(re.findall(r"[\w:]*stepwatch_[\w:]+", text))
     assert {"stepwatch_dropped_total", "model:stepwatch_requests:rate5m"} <= names
     for name in names:
-        eventually(lambda name=name: query(f"{name} >= 0", time=time.time()), 10)
+        eventually(lambda name=name: query(f"{name} >= 0", time=time.time()))
 
 
 def test_panels_use_the_chosen_data_source_and_do_not_overlap():

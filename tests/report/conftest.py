@@ -57,7 +57,8 @@ class Traffic:
 
 
 @pytest.fixture
-def traffic(tmp_path, clock):
+def traffic(tmp_path, clock, no_maintenance):
+    """Without maintenance, the collector's real pauses stay out of the fake traffic's scrapes."""
     with ExitStack() as stack:
         yield Traffic(tmp_path, clock, stack)
 

@@ -15,7 +15,7 @@ STARTS = {
 @pytest.mark.parametrize("thread", STARTS)
 def test_work_just_below_the_threshold_starts_no_collection(tmp_path, thread):
     source = f"""
-        import gc, queue, threading
+        import gc, queue, sys, threading
         from stepwatch._core.background import BackgroundWriter
         from stepwatch._runtime import every_second
 
@@ -26,6 +26,7 @@ def test_work_just_below_the_threshold_starts_no_collection(tmp_path, thread):
                 [Container() for _ in range(300)]
                 runs.put(None)
 
+        sys.setswitchinterval(100)  # So this thread goes on only once the other is asleep again.
         gc.set_threshold(1000)
         gc.collect()
         job, runs, kept, collected_on = Job(), queue.SimpleQueue(), [], set()

@@ -2,7 +2,6 @@
 
 import json
 
-import httpx
 import pytest
 from fastapi import FastAPI
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, make_asgi_app
@@ -11,7 +10,7 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from stepwatch import StepwatchMiddleware, configure, instrument
 from stepwatch.exporters import PrometheusExporter
-from support import ROOT, call, free_port, require, scrape, serve, uvicorn
+from support import ROOT, call, fetch, free_port, require, scrape, serve, uvicorn
 
 pytestmark = pytest.mark.anyio
 
@@ -110,7 +109,7 @@ async def test_the_ways_to_allow_other_clients():
     assert (await call(moved, path="/stats", **afar)).body == b"log in"
 
     with configure(metrics_address=(address := f"127.0.0.1:{free_port()}")):
-        reply = httpx.get(f"http://{address}/metrics", headers=afar["headers"], trust_env=False)
+        reply = fetch(f"http://{address}/metrics", headers=afar["headers"])
     assert OURS in reply.content
 
 

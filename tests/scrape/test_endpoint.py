@@ -13,7 +13,7 @@ from starlette.responses import PlainTextResponse
 
 from stepwatch import StepwatchMiddleware, configure, instrument, request
 from stepwatch.exporters import PrometheusExporter
-from support import Scrape, answer, call, free_port, scrape
+from support import Scrape, answer, call, fetch, free_port, scrape
 
 pytestmark = pytest.mark.anyio
 
@@ -117,7 +117,7 @@ async def test_rendering_is_off_the_loop_and_ahead_of_the_apps_threads():
     for holder in range(int(limiter.total_tokens)):
         await limiter.acquire_on_behalf_of(holder)
     try:
-        with anyio.fail_after(10):
+        with anyio.fail_after(30):
             await scrape(app)
     finally:
         for holder in range(int(limiter.total_tokens)):
@@ -132,7 +132,7 @@ async def test_the_listener_answers_while_the_loop_is_blocked():
     async def during():
         assert (await call(app, path="/metrics")).status == 404
         # These calls block the loop.
-        with httpx.Client(base_url=f"http://{address}", trust_env=False) as client:
+        with httpx.Client(base_url=f"http://{address}", timeout=30, trust_env=False) as client:
             assert [client.get(path).status_code for path in ("/metrics", "/")] == [401, 404]
             reply = client.get("/metrics", headers={"authorization": "Bearer t"})
         assert (reply.headers["content-encoding"], Scrape(reply.text).total(COUNT)) == (
@@ -145,7 +145,7 @@ async def test_the_listener_answers_while_the_loop_is_blocked():
         rounds.append(None)
         assert (await lifespan(app, during))[1] is None
         with pytest.raises(httpx.ConnectError):
-            httpx.get(f"http://{address}/metrics", trust_env=False)
+            fetch(f"http://{address}/metrics")
 
 
 def test_the_listener_on_a_unix_socket_with_no_app(tmp_path_factory):
@@ -153,7 +153,7 @@ def test_the_listener_on_a_unix_socket_with_no_app(tmp_path_factory):
     for _ in range(2):  # The second finds the first's socket file.
         with (
             configure(metrics_address=f"unix:{path}"),
-            httpx.Client(transport=httpx.HTTPTransport(uds=str(path))) as client,
+            httpx.Client(transport=httpx.HTTPTransport(uds=str(path)), timeout=30) as client,
         ):
             with request():
                 pass

@@ -89,7 +89,7 @@ def test_exemplars_arrive(served):
         found = query(selector, api="query_exemplars")
         return [each["labels"]["request_id"] for series in found for each in series["exemplars"]]
 
-    assert eventually(lambda: ids(f'{STEPS}{{model_name="traced"}}'), 10) == ["the-id"]
+    assert eventually(lambda: ids(f'{STEPS}{{model_name="traced"}}')) == ["the-id"]
     assert ids("own_hits_total")[0] == "own"
 
 

@@ -1,18 +1,18 @@
 """Many scrapes at once, and clients that leave or do not read."""
 
+import gc
 import gzip
 import re
 import threading
-import tracemalloc
+from concurrent.futures import Future
 
 import anyio
-import httpx
 import pytest
 
 from stepwatch import configure
 from stepwatch._scrape import endpoint, renderings
 from stepwatch.exporters import PrometheusExporter
-from support import Scrape, call, free_port, http_scope
+from support import Scrape, call, data_kept_by, fetch, free_port, http_scope
 
 pytestmark = pytest.mark.anyio
 
@@ -32,12 +32,13 @@ class Gate:
 
 
 async def test_waiting_scrapes_share_one_rendering_that_is_newer_than_they_are(monkeypatch):
-    def get(*arguments):
-        arrivals.append(None)
-        return original(*arguments)
+    class Watched(Future):
+        def result(self):
+            followers.append(None)
+            return super().result()
 
-    arrivals, original = [], renderings.Renderings.get
-    monkeypatch.setattr(renderings.Renderings, "get", get)
+    followers = []
+    monkeypatch.setattr(renderings, "Future", Watched)
     monkeypatch.setattr(renderings, "_PATIENCE_SECONDS", 60)
     recorder = configure(exporters=[PrometheusExporter(registry=(gate := Gate()))])
     hits, found = recorder.counter("hits"), {}
@@ -51,12 +52,11 @@ async def test_waiting_scrapes_share_one_rendering_that_is_newer_than_they_are(m
         hits.inc()
         for number in range(1, 31):
             tasks.start_soon(scrape, number)
-        while len(arrivals) < 31:
+        while len(followers) < 29:  # Of the 30, one will render and the others wait for it.
             await anyio.sleep(0.01)
-        await anyio.sleep(0.05)
         gate.opened.set()
     assert found == {0: 0} | dict.fromkeys(range(1, 31), 1)
-    assert gate.calls <= 3  # It is 2, unless a thread was held up just after it arrived.
+    assert gate.calls == 2
 
 
 async def test_a_collector_that_hangs_once_does_not_stop_later_scrapes(monkeypatch):
@@ -99,31 +99,34 @@ async def test_a_large_page_arrives_whole_each_way():
             assert reply.header("content-length") == [str(len(reply.body))]
             assert without_signals(decode(reply.body)) == page
             url = f"http://{address}/metrics"
-            assert without_signals(httpx.get(url, headers=headers, trust_env=False).content) == page
+            assert without_signals(fetch(url, headers=headers).content) == page
 
 
-async def test_clients_that_do_not_read_hold_little_memory():
-    recorder, page = with_a_large_page()
+async def test_a_client_that_does_not_read_holds_a_small_part_of_the_page(monkeypatch):
+    def scrape(*arguments):
+        held.append(reply := original(*arguments))
+        return reply
 
     async def client(task_status):
         async def send(message):
             if message.get("body"):
+                held.append(message)
                 task_status.started()
                 await anyio.sleep_forever()
 
         await recorder.metrics_app(http_scope(), anyio.sleep_forever, send)
 
-    await call(recorder.metrics_app)  # Whatever is imported at first use is not counted.
-    tracemalloc.start()
-    try:
-        async with anyio.create_task_group() as tasks:
-            for _ in range(3):
-                await tasks.start(client)
-            held, _ = tracemalloc.get_traced_memory()
-            tasks.cancel_scope.cancel()
-    finally:
-        tracemalloc.stop()
-    assert held < len(page)
+    held, original = [], endpoint.Endpoint.scrape
+    monkeypatch.setattr(endpoint.Endpoint, "scrape", scrape)
+    recorder, page = with_a_large_page()
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(client)
+        reply, message = held
+        # `kept_by` follows no function, and the pieces come from a closure.
+        closures = [each.__closure__ for each in gc.get_referents(reply.pieces) if callable(each)]
+        assert 0 < data_kept_by(reply, closures) < len(page) / 6
+        assert len(message["body"]) < len(page) / 6
+        tasks.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize("leaves", [True, False])

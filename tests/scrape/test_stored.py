@@ -10,7 +10,7 @@ from support import Scrape
 
 
 @pytest.fixture(autouse=True)
-def _own_directory(tmp_path, monkeypatch):
+def _own_directory(tmp_path, monkeypatch, no_maintenance):
     monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
 
 

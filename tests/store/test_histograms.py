@@ -20,7 +20,7 @@ STEPS = "stepwatch_step_duration_seconds"
 
 
 @pytest.fixture(autouse=True)
-def _own_directory(tmp_path, monkeypatch):
+def _own_directory(tmp_path, monkeypatch, no_maintenance):
     monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
 
 

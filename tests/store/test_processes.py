@@ -241,6 +241,7 @@ def test_the_limit_on_label_sets_holds_over_restarts(run):
     assert page.total("stepwatch_dropped_total", reason="merged_series_folded") == 14
 
 
+@pytest.mark.usefixtures("no_maintenance")
 def test_bad_files_are_skipped_counted_once_and_left_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
     recorders = []
@@ -269,6 +270,7 @@ def test_bad_files_are_skipped_counted_once_and_left_alone(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(("stem", "version"), [("n-app", b"1"), ("n-app~v3", b"3")])
+@pytest.mark.usefixtures("no_maintenance")
 def test_files_of_another_format_stay_until_their_server_stops(
     stem, version, tmp_path, monkeypatch
 ):
@@ -512,10 +514,10 @@ def test_a_process_that_could_not_join_does_so_later_with_its_numbers(run):
             resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
             work("early", times=3)
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-            joined.wait(30), work("early")
+            joined.wait(60), work("early")
 
         recorder, context = configure(), multiprocessing.get_context("fork")
-        joined, deadline = context.Event(), time.monotonic() + 10
+        joined, deadline = context.Event(), time.monotonic() + 30
         (process := context.Process(target=child)).start()
         while b"early" not in recorder.exporters[0].render() and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -555,7 +557,7 @@ def test_a_log_handler_that_records_cannot_deadlock_with_a_full_disk(on_a_small_
             def emit(self, record):
                 # If the store's lock were held for this call, the other thread could not finish.
                 other = threading.Thread(target=logged.inc, daemon=True)
-                other.start(), other.join(5)
+                other.start(), other.join(20)
                 results.append(other.is_alive()), handled.set()
 
         recorder, results, handled = configure(), [], threading.Event()

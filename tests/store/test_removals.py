@@ -17,11 +17,10 @@ REQUESTS = "stepwatch_request_duration_seconds_count"
 
 
 @pytest.fixture(autouse=True)
-def _directory(tmp_path, monkeypatch):
+def _directory(tmp_path, monkeypatch, no_maintenance):
     """No maintenance thread runs, so a test decides when each worker catches up."""
     monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
     monkeypatch.setenv("TS_DISABLE_SYSTEM_METRICS", "true")
-    monkeypatch.setattr(store, "every_second", lambda method: None)
     monkeypatch.setattr(store, "_SECONDS_BETWEEN_FRUITLESS_CHECKS", 0)
 
 

@@ -18,10 +18,9 @@ REQUESTS = "stepwatch_request_duration_seconds_count"
 
 
 @pytest.fixture(autouse=True)
-def _directory(tmp_path, monkeypatch):
+def _directory(tmp_path, monkeypatch, no_maintenance):
     monkeypatch.setenv("STEPWATCH_DIR", str(tmp_path))
     monkeypatch.setenv("TS_DISABLE_SYSTEM_METRICS", "true")
-    monkeypatch.setattr(store, "every_second", lambda method: None)
     monkeypatch.setattr(store, "_SECONDS_BETWEEN_FRUITLESS_CHECKS", 0)
     monkeypatch.setattr(store, "_warned", set())
 

@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import random
-import signal
 import struct
 import threading
 import zlib
@@ -124,7 +123,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_file(store):
         while kills == 15 and not done.value and process.is_alive():
             process.join(0.01)  # On a busy machine, all the others may die before they count.
         process.join(chance.uniform(0, 0.03))
-        os.kill(process.pid, signal.SIGKILL), process.join()
+        process.kill(), process.join()
         finished += done.value
         snapshot = store.read()
         assert finished <= sum(lasting_cells(snapshot).values()) <= finished + kills
@@ -142,6 +141,7 @@ def test_merging_never_lowers_a_total_in_the_last_digit():
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.usefixtures("no_maintenance")
 def test_no_series_falls_or_moves_whatever_the_workers_limits(store, seed):
     chance, workers, last = random.Random(seed), [], {}
     for sent in range(1, 150):
@@ -166,6 +166,7 @@ def test_no_series_falls_or_moves_whatever_the_workers_limits(store, seed):
     assert len({b for _, b in last} - {"_other"}) == 3
 
 
+@pytest.mark.usefixtures("no_maintenance")
 def test_an_earliest_gauge_keeps_a_dead_process_and_ignores_one_that_has_not_set_it(
     store, tmp_path
 ):
@@ -178,6 +179,7 @@ def test_an_earliest_gauge_keeps_a_dead_process_and_ignores_one_that_has_not_set
     assert [store.read()[started] for _ in range(2)] == [{(): [10]}] * 2
 
 
+@pytest.mark.usefixtures("no_maintenance")
 def test_a_crash_in_mid_merge_counts_nothing_twice(store, tmp_path):
     dead = tmp_path / f"n-test~v2.{0:016x}.worker"
     store.open()

@@ -5,14 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
+from contextlib import suppress
+from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 
 from stepwatch._store import FileLock
-from support import Scrape, eventually, free_port, serve
+from support import Scrape, eventually, fetch, free_port, serve
 
 pytestmark = pytest.mark.server
 
@@ -61,7 +61,24 @@ def replace_workers(server):
 
 def wait_for_total(server, count):
     """A worker records a request just after it sends the reply's last byte."""
-    eventually(lambda: server.scrape().total(REQUESTS) == count, 10)
+    eventually(lambda: server.scrape().total(REQUESTS) == count)
+
+
+def wait_until_all_have_open(server, path):
+    def has_it_open(worker):
+        with suppress(FileNotFoundError):  # It has closed some other file meanwhile.
+            return any(path.samefile(each) for each in Path(f"/proc/{worker.pid}/fd").iterdir())
+
+    eventually(lambda: all(map(has_it_open, workers(server))))
+
+
+def remove_tree(folder):
+    """Remove it in one step. `rmtree` alone fails if a worker puts a file back meanwhile."""
+    shutil.rmtree(folder.rename(folder.with_name("removed")))
+
+
+def finished_files(folder):
+    return sorted(path for path in folder.rglob("*") if path.suffix != ".new")
 
 
 def drops(page):
@@ -76,15 +93,15 @@ def test_whatever_a_cleaner_removes_comes_back_and_no_scrape_falls(base):
         post_to_each(server, 10)
         wait_for_total(server, 50)
         [directory], sent = base.iterdir(), 50
-        everything = sorted(file.name for file in directory.iterdir())
+        everything = finished_files(directory)
         for pattern in ("*/*.worker", "*/*.merged", "*/*.drops", "*/*.lock", "*/*.owner", "*"):
-            time.sleep(1.2)  # Each process opens a new merged file within a second.
+            wait_until_all_have_open(server, next(directory.glob("*.merged")))
             target = next(base.glob(pattern))
-            shutil.rmtree(base) if target.is_dir() else target.unlink()
+            remove_tree(base) if target.is_dir() else target.unlink()
             assert [server.scrape().total(REQUESTS) for _ in range(6)] == [sent] * 6, pattern
             post_to_each(server, 5)
             wait_for_total(server, sent := sent + 10)
-        assert sorted(file.name for file in directory.iterdir()) == everything
+        eventually(lambda: finished_files(directory) == everything)
         assert drops(server.scrape()) == {}
 
 
@@ -94,18 +111,18 @@ def test_idle_workers_keep_their_files_fresh_and_put_them_back(base):
         wait_for_workers(base, 2)
         post_to_each(server, 5)
         eventually(lambda: list(base.glob("*/*.merged")))
-        paths = [base, *base.rglob("*")]
+        paths = [base, *finished_files(base)]
         for path in paths:
             os.utime(path, (0, 0))
-        eventually(lambda: all(min(p.stat().st_mtime, p.stat().st_atime) > 0 for p in paths), 5)
-        shutil.rmtree(base)
-        eventually(lambda: all(path.exists() for path in paths), 5)
+        eventually(lambda: all(min(p.stat().st_mtime, p.stat().st_atime) > 0 for p in paths))
+        remove_tree(base)
+        eventually(lambda: all(path.exists() for path in paths))
 
         # The listener holds its lock again, so a new worker does not try to take its address.
         server.process.send_signal(signal.SIGTTIN)
         wait_for_workers(base, 3)
         eventually(lambda: server.log.count("Application startup complete") == 3)
-        page = Scrape(httpx.get(f"http://{address}/metrics", trust_env=False).text)
+        page = Scrape(fetch(f"http://{address}/metrics").text)
         assert (page.total(REQUESTS), drops(page)) == (10, {})
 
 
@@ -116,7 +133,7 @@ def test_a_worker_that_exits_just_after_a_cleaner_came_puts_everything_back(base
         post(server, 3)
         wait_for_total(server, 8)
         [worker] = workers(server)
-        shutil.rmtree(base), worker.terminate()
+        remove_tree(base), worker.terminate()
         eventually(lambda: not worker.is_running())
         page = eventually(server.scrape)
         assert (page.total(REQUESTS), drops(page)) == (8, {})
@@ -133,7 +150,7 @@ def test_a_file_that_nobody_can_put_back_is_counted_as_lost(base):
         for _ in range(2):
             page = eventually(server.scrape)
             assert (page.total(REQUESTS), drops(page)) == (5, {"lost_file": 1})
-        assert "their numbers are lost" in server.log
+        eventually(lambda: "their numbers are lost" in server.log)
 
 
 def test_a_reload_with_other_buckets_keeps_counts_and_sums_and_its_alert_clears(base, tmp_path):
@@ -198,7 +215,7 @@ def test_a_server_that_swaps_models_neither_grows_nor_folds(base):
             for n in range(25):  # The limit is 20.
                 post(server, 3, f"/v1/models/adapter-{turn}-{n}:predict")
                 expected = {"m": 2 * turn, f"adapter-{turn}-{n}": 3}
-                eventually(lambda e=expected: server.scrape().by(REQUESTS, "model_name") == e, 10)
+                eventually(lambda e=expected: server.scrape().by(REQUESTS, "model_name") == e)
                 post(server, 1, f"/unload/adapter-{turn}-{n}")
             if turn == 1:
                 workers(server)[0].kill()
@@ -207,7 +224,7 @@ def test_a_server_that_swaps_models_neither_grows_nor_folds(base):
                 other.suspend()
                 assert "adapter" not in server.scrape().text
                 other.resume()
-            eventually(lambda: server.scrape() and not list(base.glob("*/*removal*")), 10)
+            eventually(lambda: server.scrape() and not list(base.glob("*/*removal*")))
         assert drops(server.scrape()) == {}
         eventually(lambda: all(b"adapter-1" not in f.read_bytes() for f in base.glob("*/*.worker")))
         assert b"adapter" not in next(base.glob("*/*.merged")).read_bytes()
@@ -244,12 +261,12 @@ def test_a_reader_that_never_lets_go_of_the_lock_does_not_fail_scrapes(base):
     with serve(*GUNICORN, "-w", "2") as server:
         wait_for_workers(base, 2)
         post_to_each(server, 3)
-        assert server.scrape().total(REQUESTS) == 6
+        wait_for_total(server, 6)
         lock = FileLock(next(base.glob("*/*~v2.lock")))
         eventually(lock.acquire)
         replace_workers(server)  # Nobody can merge their files now.
         post(server)
-        assert server.scrape().total(REQUESTS) == 7
+        wait_for_total(server, 7)
         assert len(list(base.glob("*/*.worker"))) > 2
         lock.release()
         page = server.scrape()

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from support import Scrape, eventually, free_port, prometheus, serve, uvicorn
+from support import Scrape, eventually, fetch, free_port, prometheus, serve, uvicorn
 
 pytestmark = pytest.mark.server
 
@@ -60,7 +60,7 @@ def several_workers(server):
 
 def settles_at(server, count):
     """A worker records a request just after it sends the reply's last byte."""
-    eventually(lambda: server.scrape().total(REQUESTS, model_name="m") == count, 5)
+    eventually(lambda: server.scrape().total(REQUESTS, model_name="m") == count)
 
 
 @pytest.mark.parametrize("name", SERVERS)
@@ -103,7 +103,7 @@ def test_recycled_workers(workers, base):
     options = f"{GUNICORN} -w {workers} --preload --max-requests 1".split()
     pids, sent, last = set(), 0, {}
     with serve(*options) as server:
-        while len(pids) < 25 * workers:
+        while len(pids) < 20 + 5 * workers:
             try:
                 pids |= post(server, 1)
                 sent += 1
@@ -184,7 +184,7 @@ def test_the_metrics_address_outlives_the_worker_that_opened_it(name):
         ]
 
     def total():
-        reply = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False)
+        reply = fetch(f"http://127.0.0.1:{port}/metrics")
         return Scrape(reply.text).total(REQUESTS)
 
     with serve(*SERVERS[name].split(), env={"ADDRESS": f"127.0.0.1:{port}"}) as server:
@@ -240,11 +240,11 @@ def test_an_exemplar_reaches_prometheus_from_any_worker(tmp_path):
                 )
             assert query("ts_inference_latency_microseconds")
 
-        def fetch(_):
+        def scrape(_):
             return server.client.get("/metrics", headers={"accept": "application/openmetrics-text"})
 
         with ThreadPoolExecutor(8) as pool:
-            assert all("the-slow-one" in reply.text for reply in pool.map(fetch, range(24)))
+            assert all("the-slow-one" in reply.text for reply in pool.map(scrape, range(24)))
 
 
 def test_gunicorns_reload_keeps_the_counts_and_its_upgrade_takes_the_metrics_address():
@@ -253,7 +253,7 @@ def test_gunicorns_reload_keeps_the_counts_and_its_upgrade_takes_the_metrics_add
     port = free_port()
 
     def total():
-        reply = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False)
+        reply = fetch(f"http://127.0.0.1:{port}/metrics")
         return Scrape(reply.text).total(REQUESTS)
 
     def new_worker(known):

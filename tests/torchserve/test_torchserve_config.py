@@ -14,7 +14,7 @@ from stepwatch import configure, get_recorder, instrument
 from stepwatch.exporters import PrometheusExporter
 from stepwatch.torchserve import TorchServeExporter
 from stepwatch.torchserve._catalog import Declaration
-from support import answer, call, free_port, require
+from support import answer, call, fetch, free_port, require
 
 PROPERTIES = r"""metrics_mode=legacy
 ! Stores and models are no concern of ours.
@@ -261,7 +261,7 @@ async def test_it_serves_at_metrics_address_and_not_on_the_apps_port(rig, enable
         await call(app, "POST", "/predictions/m")
         assert (await call(app, "GET", "/metrics")).body == b"ok"
         if enabled:
-            text = httpx.get(f"{url}/metrics", trust_env=False).text
+            text = fetch(f"{url}/metrics").text
             assert 'ts_inference_requests_total{model_name="m",' in text
         else:
             with socket.socket() as probe:
@@ -286,8 +286,8 @@ def test_an_https_address_is_served_with_the_files_given():
         socket.create_connection(address),  # A client that never shakes hands holds up no other.
     ):
         with pytest.raises(httpx.TransportError):
-            httpx.get(f"{url.replace('https', 'http')}/metrics", trust_env=False)
-        reply = httpx.get(f"{url}/metrics", verify=trusting, trust_env=False)
+            fetch(f"{url.replace('https', 'http')}/metrics")
+        reply = fetch(f"{url}/metrics", verify=trusting)
     assert "# TYPE ts_inference_requests_total counter" in reply.text
 
 

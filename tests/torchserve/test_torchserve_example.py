@@ -1,9 +1,8 @@
 """The example, under a real server and a real Prometheus."""
 
-import httpx
 import pytest
 
-from support import EXAMPLES, eventually, free_port, prometheus, uvicorn
+from support import EXAMPLES, eventually, fetch, free_port, prometheus, uvicorn, whole_lines
 
 pytestmark = pytest.mark.server
 
@@ -47,8 +46,8 @@ def test_the_example_logs_and_prometheus_scrapes_its_counters(address, env, tmp_
 def test_with_the_lifespan_off_the_first_request_starts_it_and_warns(address, env, tmp_path):
     with uvicorn("torchserve_app:app", "--lifespan", "off", cwd=EXAMPLES, env=env) as server:
         eventually(lambda: server.client.get("/ping").is_success)
-        assert httpx.get(f"{address}/metrics", trust_env=False).is_success
+        assert fetch(f"{address}/metrics").is_success
         log = tmp_path / "logs/ts_metrics.log"
-        eventually(lambda: log.exists() and "CPUUtilization" in log.read_text())
+        eventually(lambda: any("CPUUtilization" in line for line in whole_lines(log)))
         warning = "metrics_address was closed and no system metric was taken. Turn the server's"
         assert eventually(lambda: server.log.count(warning)) == 1

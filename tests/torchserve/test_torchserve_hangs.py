@@ -62,6 +62,6 @@ def test_a_load_that_hangs_ends_the_start_up(monkeypatch):
     monkeypatch.setenv("TS_DEFAULT_STARTUP_TIMEOUT", "1")
     monkeypatch.setenv("HANG_IN_LOADING", "1")
     command = [sys.executable, "-m", "uvicorn", "app:app", "--port", str(free_port())]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode != 0
     assert "did not load within 1 s. If it needs longer, raise startup_timeout" in result.stderr

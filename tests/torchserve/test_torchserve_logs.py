@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from stepwatch.torchserve import _logs
-from support import Scrape, call, eventually, free_port, run_script, uvicorn
+from support import Scrape, call, eventually, free_port, run_script, uvicorn, whole_lines
 
 LINE = re.compile(
     r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{3} - (\w+)\.\w+:([\d.E-]+)\|#[\w:,]*\|#hostname:[^,|]+"
@@ -202,13 +202,14 @@ def test_four_workers_lose_tear_and_double_no_line_through_rotation():
 @pytest.mark.server
 def test_four_workers_add_up_and_one_samples_the_system():
     def samplers():
-        return Path("samplers").read_text().split() if Path("samplers").exists() else []
+        return whole_lines("samplers")
 
     serving, url = four_workers("prometheus")
     with serving as server:
         load(server, 100)
         eventually(lambda: len(samplers()) >= 3)
         [first] = set(samplers())
+        eventually(lambda: Scrape(server.client.get(url).text).total("Requests2XX") == 100)
         scrape = Scrape(server.client.get(url).text)
         assert len(re.findall(r"(?m)^Worker\d+\{", scrape.text)) == scrape.total("Loads") == 4
         assert scrape.total("Score_count") == scrape.total("Requests2XX") == 100

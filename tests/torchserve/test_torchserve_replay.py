@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from stepwatch import DimensionSchema, get_recorder, instrument
 from stepwatch.exporters import PrometheusExporter, TorchServeExporter
-from support import call, eventually, require, scrape
+from support import call, eventually, require, scrape, whole_lines
 
 pytestmark = pytest.mark.anyio
 
@@ -89,7 +89,7 @@ async def replay(case, *beside):
     eventually(
         lambda: (
             b"MemoryUtilization{" in recorder.metrics_app.scrape("", {}.get).body
-            or (log.exists() and "MemoryUtilization" in log.read_text())
+            or any("MemoryUtilization" in line for line in whole_lines(log))
         )
     )
     scraped = await scrape(app)

@@ -10,9 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from stepwatch import configure, instrument
 from stepwatch._core.warnings import flush_warnings
-from stepwatch._diagnosis.sampler import sampler
 from stepwatch.exporters import OpenTelemetryExporter
-from support import eventually
 
 
 class Sdk:
@@ -84,8 +82,6 @@ def sdk():
 @pytest.fixture(autouse=True)
 def complaints():
     """The SDK and our guard only log what goes wrong. A test that expects that clears this."""
-    # After an earlier test's diagnosis, the sampler goes on for a while and warns of any stall.
-    eventually(lambda: not sampler.is_awake)
     flush_warnings(30)
     messages = []
     handler = logging.Handler(logging.WARNING)

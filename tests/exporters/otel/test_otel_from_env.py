@@ -20,7 +20,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_D
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from stepwatch.exporters import OpenTelemetryExporter
-from support import ROOT, eventually, run_script, serve
+from support import ROOT, eventually, free_port, run_script, serve
 
 APPS = Path(__file__).parent / "apps"
 PRELUDE = """
@@ -62,7 +62,8 @@ class Collector(ThreadingHTTPServer):
     status = 200
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+        # Some tests close it early, and no other test's server may then get its port.
+        super().__init__(("127.0.0.1", free_port()), Handler)
         self.posts, self.spans, self.metrics = [], [], []
         self.answering = threading.Event()
         self.answering.set()
@@ -356,7 +357,8 @@ def test_a_lost_collector_holds_up_no_request_no_memory_and_no_shutdown(collecto
 @pytest.mark.server
 def test_what_a_collector_refuses_is_counted(collector, run):
     collector.status = 400
-    dropped = json.loads(run(OUTAGE).stdout)[2]
+    patient = "import stepwatch.exporters._otel.exporter as e; e._FLUSH_SECONDS = 60"
+    dropped = json.loads(run(f"{patient}\n{textwrap.dedent(OUTAGE)}").stdout)[2]
     assert (dropped["span_export_error"], dropped["metric_export_error"]) == (2000, 1)
 
 

@@ -21,7 +21,7 @@ class Waiter:
         if self.finished is None:
             self.finished = False
             (thread := threading.Thread(target=self._work, daemon=True)).start()
-            thread.join(10)
+            thread.join(30)
             self.finished = not thread.is_alive()
 
 

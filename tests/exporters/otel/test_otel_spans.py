@@ -468,6 +468,7 @@ async def test_a_websockets_steps_end_at_once_and_it_has_no_server_span(sdk, hea
     assert (sdk.span("message").context.trace_id == int(TRACE, 16)) is bool(headers)
 
 
+@pytest.mark.usefixtures("no_maintenance")
 def test_only_a_bounded_number_of_spans_wait_for_the_request(sdk):
     sdk.configure()
     with request():
@@ -545,6 +546,7 @@ def test_a_batch_is_kept_exactly_when_one_of_its_requests_is(make_sdk, sampler):
 
 
 @pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.usefixtures("no_maintenance")
 def test_a_long_request_keeps_few_of_the_sdks_spans_alive(sdk, batched):
     started = weakref.WeakSet()
 

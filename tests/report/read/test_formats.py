@@ -150,7 +150,10 @@ def test_damaged_lines_are_counted_and_leave_no_trace(traffic, report, save, sou
 def test_no_change_to_a_line_crashes_any_output(traffic, report, save, recorded, tmp_path):
     with request(model_name="m"):
         traffic.steps(preprocess=1, predict=3)
-    texts = [path.read_text() for path in (traffic.json, traffic.latency)] * 60
+    # The same changes must meet the same text in each run.
+    fixed = {"time": "2026-01-05T09:30:01.042123+00:00", "worker": 7}
+    entry = json.dumps(json.loads(traffic.json.read_text()) | fixed, separators=(",", ":"))
+    texts = [f"{entry}\n", traffic.latency.read_text()] * 60
     texts += [path.read_text() for path in (traffic.scrape, *sorted(recorded.iterdir()))]
     pieces = ["", "0", "9e9", "-", "null", "true", '"', ",", "{}", ":", "nan", "inf", " ", "_sum"]
     lines = []

@@ -2,7 +2,7 @@
 
 import math
 import random
-import tracemalloc
+from collections.abc import Sized
 
 import pytest
 from pytest import approx  # noqa: PT013
@@ -10,6 +10,8 @@ from pytest import approx  # noqa: PT013
 from report.diagnosed import FORWARD, cause, line, log
 from stepwatch._report.read import request_log
 from stepwatch._report.read.reader import LineReader
+from stepwatch._report.read.sources import file_lines
+from support import kept_by
 
 
 def limit_cells(monkeypatch, cells):
@@ -86,23 +88,33 @@ def test_the_sample_does_not_favor_any_part_of_the_log(report, save, monkeypatch
     assert weights[values > 0.005].sum() / count == approx(0.5, abs=margin)
 
 
-@pytest.mark.large
-def test_memory_does_not_grow_with_the_log(report, save, monkeypatch):
+def test_what_is_kept_does_not_grow_with_the_log(save, monkeypatch):
     limit_cells(monkeypatch, 10_000)
     monkeypatch.setattr(request_log, "_ID_SAMPLE_SIZE", 100)
 
-    def peak(count):
-        lines = (line(ms=10, at=at, values={"words": at, f"name {at}": 1}) for at in range(count))
-        path = save(log(*lines))
-        tracemalloc.start()
-        try:
-            assert report.model(path)["requests"] == count
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+    def items_beside_the_table(count):
+        lines = (
+            line(ms=10, at=at, request_id=str(at), values={"words": at, f"name {at}": 1})
+            for at in range(count)
+        )
+        reader = LineReader()
+        reader.read("log", file_lines(save(log(*lines)), [], lambda *progress: None))
+        table = reader._log.table()
+        assert table.rows["weight"].sum() == count
+        assert len(table.rows) < len(table.cells) <= 10_000
+        items = sum(len(each) for each in kept_by(reader) if isinstance(each, Sized))
+        return items - len(table.rows) - len(table.cells)
 
-    peak(1)  # Imports would count as memory too.
-    assert peak(6000) < 1.2 * peak(2000)
+    assert items_beside_the_table(6000) == items_beside_the_table(2000)
+
+
+def test_a_file_is_read_as_its_lines_are_needed(save):
+    path = save("first\n")
+    lines = file_lines(path, [], lambda *progress: None)
+    assert next(lines) == "first\n"
+    with path.open("a") as file:
+        file.write("later\n")
+    assert list(lines) == ["later\n"]
 
 
 def test_code_past_the_limit_still_counts_for_its_cause(report, save, monkeypatch):

@@ -1,12 +1,15 @@
 """Large inputs: what a server can produce is accepted, and memory is bounded beyond that."""
 
 import json
-import tracemalloc
 
 import pytest
 from pytest import approx  # noqa: PT013
 
 from stepwatch import request, step
+from stepwatch._report.model.request import MAX_NAME_LENGTH
+from stepwatch._report.read import log_lines
+from stepwatch._report.read.reader import LineReader
+from support import kept_by
 
 pytestmark = pytest.mark.large
 
@@ -71,7 +74,7 @@ def test_slow_requests_past_the_memory_budget_keep_their_largest_parts(report, s
 
 
 @pytest.mark.parametrize("source", ["json", "latency", "torchserve"])
-def test_long_names_and_ids_are_not_kept_whole(traffic, report, save, source):
+def test_long_names_and_ids_are_not_kept_whole(traffic, source):
     with request(id="LONG", model_name="LONG"), step("LONG"):
         traffic.spend(10)
     if source == "torchserve":
@@ -81,13 +84,10 @@ def test_long_names_and_ids_are_not_kept_whole(traffic, report, save, source):
         )
     else:
         line = getattr(traffic, source).read_text()
-    report.json(save(line, "warm-up"))  # Imports would count as memory too.
-    path = save("".join(line.replace("LONG", str(n).ljust(100_000, "x")) for n in range(40)))
-    tracemalloc.start()
-    try:
-        models = report.json(path)["models"]
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    reader = LineReader()
+    text = "".join(line.replace("LONG", str(n).ljust(100_000, "x")) for n in range(40))
+    reader.read("log", text.splitlines(keepends=True))
+    models = reader.traffic()
     assert len(models) == 40
-    assert peak < path.stat().st_size / 3
+    kept = kept_by(reader, models, vars(log_lines))  # The module has caches.
+    assert max(each.count("x") for each in kept if isinstance(each, str)) <= MAX_NAME_LENGTH

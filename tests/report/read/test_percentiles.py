@@ -4,14 +4,13 @@ import math
 import random
 import re
 
-import httpx
 import pytest
 
 from stepwatch import configure, step
 from stepwatch._report.read.reader import LineReader
 from stepwatch._report.read.scrape_traffic import scrape_traffic
 from stepwatch.exporters import PrometheusExporter
-from support import free_port
+from support import fetch, free_port
 
 SHAPES = {
     "constant": lambda chance: 0.11,
@@ -34,7 +33,7 @@ class Served:
                 self.clock.advance(seconds)
 
     def text(self, accept="text/plain; exponential=1"):
-        return httpx.get(self.url, headers={"accept": accept}, trust_env=False).text
+        return fetch(self.url, headers={"accept": accept}).text
 
 
 @pytest.fixture

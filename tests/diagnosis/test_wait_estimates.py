@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from stepwatch import get_recorder
 from stepwatch._diagnosis import arrival, diagnoser
 from stepwatch.exporters import PrometheusExporter
 from support import answer, call, scrape
@@ -23,8 +24,12 @@ async def test_each_other_request_counts_with_the_latest_wait(diagnosed, seen, m
     app = diagnosed(plain, PrometheusExporter(), request_start_header="x-start")
     for _ in range(4):
         await call(app)
-    await call(app, headers={"x-start": str(time.time() - 1)})  # The proxy's figure has the wait.
+    await call(app, headers={"x-start": str(time.time() - 100)})
+    with get_recorder(app).request():  # It came through no server.
+        pass
 
-    assert [record.server_queue for record in seen.requests] == [0.25, None, None, None, None]
+    assert [record.server_queue for record in seen.requests] == [0.25, *[None] * 5]
     page = await scrape(app)
-    assert (page.total(f"{WAITS}_count"), page.total(f"{WAITS}_sum")) == (4, 1.0)
+    assert (page.total(f"{WAITS}_count"), page.total(f"{WAITS}_sum")) == (5, 1.25)
+    from_header = seen.requests[4].proxy_queue
+    assert page.total("stepwatch_proxy_queue_seconds_sum") == pytest.approx(from_header - 0.25)

@@ -37,7 +37,8 @@ class Reading(NamedTuple):
         if self.reader is self.sample:
             models = examine_sample(traffic, target)
         else:
-            models = examine_live(traffic, self.sample.traffic() if self.sample else [], target)
+            sampled = self.sample.traffic() if self.sample else []
+            models = examine_live(traffic, sampled, min(self.state.worker_counts or [0]), target)
         return list(map(now.qualify, models)), now
 
 

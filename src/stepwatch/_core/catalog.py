@@ -240,11 +240,9 @@ FIELD_METRICS = {
 }
 """The metrics that take one field of a request's record, when it is not None."""
 
-# Long waits at the server are measured more often than short ones. Without the estimates for the
-# other requests, the histogram's mean would be too high.
-_METRIC_OF_FIELD = {**FIELD_METRICS, "_server_queue_estimate": FIELD_METRICS["server_queue"]}
-field_values = attrgetter(*_METRIC_OF_FIELD)
-NO_FIELD_VALUES = (None,) * len(_METRIC_OF_FIELD)
+field_values = attrgetter(*FIELD_METRICS, "_server_queue_estimate")
+NO_FIELD_VALUES = (None,) * (len(FIELD_METRICS) + 1)
+_PROXY_WAIT_AT, _SERVER_WAIT_AT = map(list(FIELD_METRICS).index, ("proxy_queue", "server_queue"))
 
 
 def optional_samples(
@@ -254,7 +252,15 @@ def optional_samples(
 
     There is nothing if `field_values` gives `NO_FIELD_VALUES` and the record has no causes.
     """
-    for metric, value in zip(_METRIC_OF_FIELD.values(), field_values(record), strict=True):
+    *values, estimate = field_values(record)
+    if estimate is not None:
+        # Long waits at the server are measured more often than short ones, so without the other
+        # requests the histogram's mean would be too high. A proxy's figure includes such a wait.
+        if record.proxy_queue is not None:
+            estimate = min(estimate, record.proxy_queue)
+            values[_PROXY_WAIT_AT] -= estimate
+        values[_SERVER_WAIT_AT] = estimate
+    for metric, value in zip(FIELD_METRICS.values(), values, strict=True):
         if value is not None and (record.inference or not metric.inference_only):
             yield metric, (), value
     for each in record.causes or ():

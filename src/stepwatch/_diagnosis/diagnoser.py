@@ -7,7 +7,7 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from .._capture.carrier import Carrier
+from .._capture.carrier import GRPC_METHOD, Carrier
 from .._capture.request import Request
 from .._core.pipeline import Pipeline
 from .._core.records import CauseRecord
@@ -27,6 +27,7 @@ from .usage import Usage
 # time, and while it is held, when the waits matter and the loop has no time to lose anyway.
 _QUERY_BUDGET, _QUERY_BUDGET_WHILE_HELD = 0.002, 0.05
 _QUERY_BURST_SECONDS = 5.0
+_NOT_OVER_HTTP = "", GRPC_METHOD  # Requests with these methods never have a wait to measure.
 _MAX_WATCHED_BETWEEN_SNAPSHOTS = 20  # With more requests than this, samples soon tell enough.
 _HELD_SECONDS = 0.008  # A wait with this much of a hold in it shows that the loop is being held.
 
@@ -121,7 +122,7 @@ class Diagnoser:
             record.proxy_queue, record.server_queue = profile.proxy_queue, profile.server_queue
         if record.server_queue is not None:
             self._latest_server_wait = record.server_queue
-        elif request.carrier and record.proxy_queue is None:  # A proxy's figure includes this wait.
+        elif self._latest_server_wait is not None and request.method not in _NOT_OVER_HTTP:
             record._server_queue_estimate = self._latest_server_wait
         if not self.sampling:
             return

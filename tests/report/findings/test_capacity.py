@@ -190,7 +190,7 @@ def test_a_smaller_model_is_not_advised_if_the_framework_fills_the_cores(model):
     causes = [cause("cpu_wait", 60), cause("running", 10)]
     first, _ = model(steady(causes, needs, 200, cpu_rate=1.9))["fixes"]
     assert first["action"] == "do_less"
-    assert first["sentence"].endswith("do most of it, so send more inputs in each request.")
+    assert first["sentence"].endswith("the server and the framework take most of the CPU time.")
 
 
 def test_a_holder_that_cannot_be_seen_still_bounds_the_capacity_but_gives_no_gain(model):
@@ -254,27 +254,23 @@ def test_the_page_plots_latency_against_rate(report, save, tmp_path):
     assert "p99 over the target" in page.read_text()
 
 
-def scrape_of_two_workers():
-    text = scrape([20] * 100) + sample("cause_seconds_total", 2, **MODEL, step="", cause="running")
-    for resource, busy, slots in (("event_loop", 2, 2), ("gil", 2, 2), ("cpu", 2, 8)):
-        text += sample("resource_busy_seconds_total", busy, resource=resource, pool="")
-        text += sample("resource_slots", slots, resource=resource, pool="")
-    return text
-
-
 def test_workers_that_started_after_the_recent_requests_are_not_advised():
     def traffic(text):
         (reader := LineReader()).read("source", text.splitlines())
         return reader.traffic()
 
     recent = log(*steady(*on_the_loop(19, 20), 50, workers=1))
-    [found] = examine_live(traffic(scrape_of_two_workers()), traffic(recent), None)
+    [found] = examine_live(traffic(scrape([20] * 200)), traffic(recent), 2, None)
     assert found.capacity.max_requests_per_second == approx(100)
     assert "add_workers" not in {each.kind.action for each in found.fixes}
 
 
 def test_a_scrape_gives_the_capacity_though_not_the_rate(report, save):
-    found = report.model(save(scrape_of_two_workers()))
+    text = scrape([20] * 100) + sample("cause_seconds_total", 2, **MODEL, step="", cause="running")
+    for resource, busy, slots in (("event_loop", 2, 2), ("gil", 2, 2), ("cpu", 2, 8)):
+        text += sample("resource_busy_seconds_total", busy, resource=resource, pool="")
+        text += sample("resource_slots", slots, resource=resource, pool="")
+    found = report.model(save(text))
     assert found["capacity"]["requests_per_second"] is None
     assert found["capacity"]["max_requests_per_second"] == approx(100)
     assert fixes(found) == [("add_workers", approx(400))]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..model.limit import LatencyTarget
-from ..model.needs import ServerLoad
 from ..model.notes import Caveat
 from ..model.traffic import Traffic
 from . import Findings, examine
@@ -20,10 +19,13 @@ _NOTES_ON_EVIDENCE = Caveat.WARM_UP, Caveat.TOO_FEW_FOR_TAIL
 
 
 def examine_live(
-    scraped: Sequence[Traffic], sampled: Sequence[Traffic], target: LatencyTarget | None
+    scraped: Sequence[Traffic],
+    sampled: Sequence[Traffic],
+    workers: int,
+    target: LatencyTarget | None,
 ) -> list[Findings]:
-    """Return the findings for each of a scrape's sections."""
-    recent = {_key(each): each for each in sampled}
+    """Return the findings for each of a scrape's sections. Each server has at least `workers`."""
+    recent = {_key(each): _with_workers(each, workers) for each in sampled}
     models = [_examine(each, recent.pop(_key(each), None), target) for each in scraped]
     if all(each.inference for each in scraped):
         return models
@@ -46,8 +48,6 @@ def _examine(scraped: Traffic, recent: Traffic | None, target: LatencyTarget | N
         return examine(scraped, target)
     if recent.causes.too_few_samples and recent.requests < scraped.requests:
         return examine(scraped, target)
-    if recent.load and scraped.load:  # Workers may have started since the recent requests.
-        recent = replace(recent, load=_with_workers_of(scraped.load, recent.load))
     notes = [note for note in scraped.notes if note.caveat is not Caveat.NO_TAIL_IN_SCRAPE]
     notes += [note for note in recent.notes if note.caveat in _NOTES_ON_EVIDENCE]
     both = replace(
@@ -60,11 +60,13 @@ def _examine(scraped: Traffic, recent: Traffic | None, target: LatencyTarget | N
     return findings._replace(traffic=both, bottleneck=find_bottleneck(both, findings.verdict))
 
 
-def _with_workers_of(now: ServerLoad, load: ServerLoad) -> ServerLoad:
-    before = load.demand.setup
-    workers = max(now.demand.setup.workers // load.replicas, before.workers)
-    demand = replace(load.demand, setup=before._replace(workers=workers))
-    return replace(load, demand=demand, busy_share=load.busy_share * before.workers / workers)
+def _with_workers(recent: Traffic, workers: int) -> Traffic:
+    """Add the workers that have started since the recent requests, so that none is advised."""
+    if not (load := recent.load) or workers <= (setup := load.demand.setup).workers:
+        return recent
+    demand = replace(load.demand, setup=setup._replace(workers=workers))
+    busy_share = load.busy_share * setup.workers / workers
+    return replace(recent, load=replace(load, demand=demand, busy_share=busy_share))
 
 
 def _as_sample(traffic: Traffic) -> Traffic:

@@ -50,11 +50,13 @@ class LiveState:
     """All the servers that a report has asked.
 
     Attributes:
+        worker_counts: How many workers each server has now.
         in_flight, oldest: From the gauges of the servers that gave only a scrape. `in_flight` is
             None if they have no such gauge.
     """
 
     workers: list[WorkerStatus] = field(default_factory=list)
+    worker_counts: list[int] = field(default_factory=list)
     withheld: set[Withheld] = field(default_factory=set)
     in_flight: int | None = None
     oldest: float = 0.0

@@ -65,6 +65,7 @@ class LiveReader:
                 self.warnings.append(f"The report has only the scrape of {url}: {error}")
             else:
                 self.state.workers += workers
+                self.state.worker_counts.append(len(workers))
                 return True
         else:
             is_known = any(offer == each.value for each in Withheld)

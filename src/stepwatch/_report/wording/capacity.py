@@ -8,7 +8,9 @@ from .terms import ACTIVITY_WORDS, POOL_NOUNS, capitalized, function, place, poo
 
 _LIGHT_UTILIZATION, _FULL_UTILIZATION = 0.5, 0.7
 _CHEAPER_MODEL = "batch requests, or use a smaller or quantised model"
-_FEWER_REQUESTS = "the server and the framework do most of it, so send more inputs in each request"
+_FEWER_REQUESTS = (
+    "send more inputs in each request, since the server and the framework take most of the CPU time"
+)
 
 
 def rate(per_second: float) -> str:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from math import inf
 from typing import Any
 
-from grpc import StatusCode
+from grpc import StatusCode, aio
 
 from .._asgi.models import valid_model
 from .._capture.carrier import GRPC_METHOD, Routing
@@ -146,6 +146,23 @@ class Call:
             else:
                 self.end(error)
 
+    def confirm_upload(self, context: Any) -> None:
+        """Find out whether the end that a plain function has read was a cancellation.
+
+        Under asyncio its iterator is a generator, so the extra read of `Messages` never reaches
+        gRPC. Sending the reply's headers does. That stops a client's retries, so it is done only
+        for a call that is about to succeed.
+        """
+        if self._server.is_threaded or self.start().finished:  # The loop may have stopped since.
+            return
+        try:
+            if self._code_of_the_app() is StatusCode.OK:
+                context.send_initial_metadata(())
+        except aio.InternalError:
+            self.abandon()
+        except aio.BaseError:  # The function has sent them itself, or the server has stopped.
+            pass
+
     def deserialize(self, data: bytes) -> Any:
         self._request_bytes += len(data)
         if self._request:  # A stream from the client is not stuck while this grows.
@@ -242,6 +259,9 @@ class Call:
                     status = FAILED
                 self._code, request.status = code, status
                 request.request_bytes = self._request_bytes
+                if status == TIMED_OUT and self._context is None:
+                    # It only ever waited for its handler. Like a declared wait, that gets a span.
+                    server.pipeline.call_each(server.pipeline.observers.wait_started, request)
                 history = None if self._route == UNMATCHED_ROUTE else self._method.history
                 request.finish(status, self._route, history)
             if not self._is_running:

@@ -158,6 +158,40 @@ def test_a_servers_own_command(folder, command):
     assert re.search(r"(?m)^ encode +10 ", output)
 
 
+SIGNALLED = """
+import os, signal, sys
+print("inherited", signal.getsignal(signal.SIGHUP).name)
+for name in sys.argv[2:]:
+    line = f"received {name}. ".encode()
+    signal.signal(signal.Signals[name], lambda *_, line=line: os.write(1, line))
+"""
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("inherited", ["SIG_DFL", "SIG_IGN"], ids=["plain", "nohup"])
+def test_a_servers_own_signals_reach_it_unchanged(folder, inherited):
+    names = "SIGUSR1 SIGUSR2 SIGTTIN SIGTTOU SIGWINCH SIGHUP SIGHUP SIGHUP SIGQUIT".split()
+    (folder / "main.py").write_text(APP + SIGNALLED + SCRIPT)
+    start = f"import signal; signal.signal(signal.SIGHUP, signal.{inherited})"
+    start = "-c", f"{start}; from stepwatch._cli import main; exit(main())"
+    with serve(
+        *start, "run", "--", sys.executable, "main.py", "{port}", *names, cwd=folder
+    ) as server:
+        eventually(lambda: "press Ctrl-C" in server.log)
+
+        def received():
+            return re.findall(r"received (SIG\w+)\.", server.log)
+
+        for count, name in enumerate(names, 1):
+            server.process.send_signal(signal.Signals[name])
+            eventually(lambda count=count: len(received()) == count)
+        assert server.client.get("/predict").json() == "first"
+        output = stopped(server, signal.SIGTERM)
+        assert received() == names
+    assert f"inherited {inherited}" in output
+    assert "the app has shut down" in output
+
+
 def output_of(*command, **keywords):
     env = os.environ | keywords.pop("env", {})
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, **keywords)

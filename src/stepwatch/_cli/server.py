@@ -19,6 +19,10 @@ shutil.rmtree(sys.argv[2], ignore_errors=True)
 os.killpg(int(sys.argv[1]), signal.SIGTERM)
 """
 
+# Servers reload, reopen their logs and change their number of workers at these. They are names
+# because Windows, where the other commands work, has no such signals.
+_PASSED_ON = "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGTTIN", "SIGTTOU", "SIGWINCH"
+
 
 class ServerProcess:
     """The command that serves. It has a session of its own, so it gets each Ctrl-C once."""
@@ -39,6 +43,9 @@ class ServerProcess:
         except OSError as error:
             raise CommandError(f"cannot run {command[0]}: {error.strerror}.") from None
         self._is_running = True
+        # Only now, so that the command inherits a signal that we ignore, as SIGHUP under nohup.
+        for name in _PASSED_ON:
+            signal.signal(signal.Signals[name], lambda number, _: self.process.send_signal(number))
         watch = [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(self.process.pid), str(directory)]
         with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
             yield  # After an exception, the watchdog stops the server.
@@ -48,9 +55,9 @@ class ServerProcess:
     @contextmanager
     def taking_signals(self) -> Iterator[None]:
         numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
-            numbers.append(signal.SIGHUP)
         handlers = {number: signal.signal(number, self._stop) for number in numbers}
+        for name in _PASSED_ON:  # `running` replaces their handlers.
+            handlers[signal.Signals[name]] = signal.getsignal(signal.Signals[name])
         try:
             yield
         finally:
@@ -72,4 +79,4 @@ class ServerProcess:
         elif number == signal.SIGINT:
             self.signal_all(number)
         else:
-            self.process.terminate()
+            self.process.send_signal(number)

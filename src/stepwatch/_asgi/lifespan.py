@@ -10,6 +10,7 @@ import anyio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .._core.pipeline import Pipeline
+from .._runtime import run_off_the_loop
 
 
 def _failure(error: Exception) -> Message:
@@ -77,6 +78,5 @@ class Lifespan:
             # Close first: once told, uvicorn re-raises its signal, which skips atexit.
             self._ended = True
             with anyio.CancelScope(shield=True):
-                limiter = anyio.CapacityLimiter(1)
-                await anyio.to_thread.run_sync(self._pipeline.app_stopped, limiter=limiter)
+                await run_off_the_loop(anyio.CapacityLimiter(1), self._pipeline.app_stopped)
         await self._send(message)

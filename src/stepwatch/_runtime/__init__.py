@@ -10,7 +10,7 @@ from .ballast import Ballast
 from .exits import ExitStage, at_exit, watch_child_exit
 from .forks import around_fork, in_forked_child, watch_forks
 from .periodic import every_second
-from .threads import start_thread, try_start_thread
+from .threads import run_off_the_loop, start_thread, try_start_thread
 
 __all__ = [
     "Ballast",
@@ -21,6 +21,7 @@ __all__ = [
     "collector",
     "every_second",
     "in_forked_child",
+    "run_off_the_loop",
     "start_thread",
     "try_start_thread",
     "watch_child_exit",

@@ -3,6 +3,12 @@
 import contextvars
 import threading
 from collections.abc import Callable
+from types import BuiltinFunctionType
+from typing import TypeVar
+
+import anyio.to_thread
+
+_T = TypeVar("_T")
 
 
 def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
@@ -30,3 +36,16 @@ def try_start_thread(name: str, target: Callable[..., object], *arguments: objec
     except RuntimeError:
         return False
     return True
+
+
+async def run_off_the_loop(
+    limiter: anyio.CapacityLimiter, function: Callable[..., _T], *arguments: object
+) -> _T:
+    """Call a function on one of anyio's threads, or right here if gevent has patched threads.
+
+    A thread is then a greenlet on this very thread. uvloop, or a loop that was made before the
+    patch, never yields to it, so waiting for it would never end.
+    """
+    if not isinstance(threading.get_ident, BuiltinFunctionType):
+        return function(*arguments)
+    return await anyio.to_thread.run_sync(function, *arguments, limiter=limiter)

@@ -14,6 +14,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from .._core.pipeline import Pipeline
+from .._runtime import run_off_the_loop
 from . import access, page
 from .formats import choose_format, preferences
 from .page import Contents
@@ -96,8 +97,8 @@ class Endpoint:
             if (limiter := _limiter.get(None)) is None:
                 _limiter.set(limiter := anyio.CapacityLimiter(MAX_SCRAPES))
             query = scope.get("query_string", b"").decode("latin-1")
-            reply = await anyio.to_thread.run_sync(
-                self.scrape, query, header, contents, access.is_local(scope), limiter=limiter
+            reply = await run_off_the_loop(
+                limiter, self.scrape, query, header, contents, access.is_local(scope)
             )
         await _send_reply(reply, scope, receive, send)
 

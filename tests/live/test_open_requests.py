@@ -90,6 +90,27 @@ def test_a_stream_is_stuck_only_once_it_stops_sending(pipeline, watched, clock):
     assert (watched.look(), watched.groups()) == (0, [])
 
 
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda request: None, 0),
+        (lambda request: setattr(request, "status", None), 600),
+        (lambda request: setattr(request, "inference", True), 600),
+        (lambda request: setattr(request, "first_step_at", 0.0), 600),
+    ],
+    ids=["a feed of events", "no reply yet", "an inference route", "a step"],
+)
+def test_only_a_models_stream_raises_the_gauge_by_idling(
+    pipeline, watched, clock, change, expected
+):
+    request = begin(pipeline)
+    request.status = 200
+    change(request)
+    watched.look()
+    clock.advance(600)
+    assert watched.look() == expected
+
+
 def test_one_moment_does_not_hide_where_requests_are_stuck(pipeline, watched, clock):
     watched.learn("/ask", "m", 0.1)
     requests = [begin(pipeline) for _ in range(3)]

@@ -120,7 +120,8 @@ class OpenRequests:
                     progressed_at[key] = now
                 elif key in progressed_before:
                     progressed_at[key] = progressed_before[key]
-                longest = max(longest, now - self._quiet_since(request, now))
+                if not _may_idle(request):
+                    longest = max(longest, now - self._quiet_since(request, now))
         return longest
 
     def groups(self) -> list[OpenGroup]:
@@ -178,6 +179,11 @@ class OpenRequests:
 
 def _started_at(request: Request, now: float) -> float:
     return getattr(request, "started_at", now)  # A request is open a moment before it has one.
+
+
+def _may_idle(request: Request) -> bool:
+    """Tell whether it is a stream that does no model's work, such as a feed of events."""
+    return bool(request.status) and not request.inference and request.first_step_at is None
 
 
 def _seconds_until_stuck(request: Request, usual: float | None, blame: Blame) -> float:

@@ -16,7 +16,7 @@ from .bulletins import Bulletins
 from .directory import Directory
 from .files import Writer
 from .identity import Identity
-from .limits import Admissions, Values
+from .limits import Admissions, LabelLimiter, Values
 from .locks import SUPPORTED, FileLock
 from .removals import Removal, Selector
 from .server import ServerDirectory, configured_directory
@@ -329,14 +329,14 @@ class Store:
             table.forget_cached_cells()
             self._not_in_file.popleft()
 
-    def admit(self, table: Table, values: Values) -> Values:
+    def admit(self, limiter: LabelLimiter, family: str, values: Values) -> Values:
         """Return a new series' label values, or those that it folds into. Count it if it folds."""
-        admitted = table.limiter.fold(values)
+        admitted = limiter.fold(values)
         if admitted != values and self.catch_up_on_removals():
-            admitted = table.limiter.fold(values)
+            admitted = limiter.fold(values)
         if admitted != values:
             self.drop("series_folded")
-            self._warn_once(_TOO_MANY_SERIES, table.spec.name)
+            self._warn_once(_TOO_MANY_SERIES, family)
         return admitted
 
     def allocate(self, table: Table, values: Values) -> "memoryview[float] | None":

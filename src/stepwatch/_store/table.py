@@ -27,7 +27,7 @@ class _Store(Protocol):
 
     def table(self, spec: Spec) -> "Table": ...
 
-    def admit(self, table: "Table", values: Values) -> Values: ...
+    def admit(self, limiter: LabelLimiter, family: str, values: Values) -> Values: ...
 
     def allocate(self, table: "Table", values: Values) -> "Cells | None": ...
 
@@ -88,7 +88,7 @@ class Table(dict[Key, Cells]):
         values = (*key[0], *key[1:]) if key and isinstance(key[0], tuple) else key
         if not self.spec.limits or values in self.series:
             return values, False
-        admitted = self._store.admit(self, values)
+        admitted = self._store.admit(self.limiter, self.spec.name, values)
         return admitted, admitted != values
 
     def _find(self, values: Values) -> "Cells | None":

@@ -27,6 +27,7 @@ from stepwatch import (
     timed_step,
 )
 from stepwatch._core import catalog
+from stepwatch._core.warnings import flush_warnings
 from stepwatch.exporters import (
     JsonLogExporter,
     LatencyLogExporter,
@@ -325,3 +326,36 @@ def test_global_providers_may_be_set_after_first_use(tmp_path):
         """,
     )
     assert (result.stdout, result.stderr) == ("predict request 1 0.0001 0\n", "")
+
+
+def test_max_series_folds_what_a_scrape_folds_and_a_removal_frees_room(sdk, complaints):
+    prometheus = PrometheusExporter(registry=None)
+    recorder = sdk.configure(prometheus, schema=DimensionSchema(max_series=2))
+
+    def serve(model):
+        with recorder.request(model_name=model):
+            for name in "abcd":
+                with step(name):
+                    pass
+        points = sdk.points("stepwatch.step.duration", model_name=model)
+        return {each.attributes["step"]: each.count for each in points}
+
+    assert serve("old") == {"a": 1, "b": 1, "_other": 2}
+    assert serve("old") == Scrape(prometheus.render()).by(
+        "stepwatch_step_duration_seconds_count", "step"
+    )
+    assert serve("crowded out") == {"_other": 4}
+    recorder.remove_model("old")
+    assert serve("new") == {"a": 1, "b": 1, "_other": 2}
+    flush_warnings(30)
+    complaints[:] = [each for each in complaints if "raise max_series" not in each]
+
+
+def test_schemas_with_the_same_values_keep_their_own_label_names(sdk):
+    exporter = sdk.exporter()
+    for name in ("zone", "rack"):
+        configure(exporters=[exporter], schema=DimensionSchema(constant={name: "a"}))
+        with step("load"):
+            pass
+    counts = [sdk.count("stepwatch.step.duration", **{name: "a"}) for name in ("zone", "rack")]
+    assert counts == [1, 1]

@@ -12,8 +12,9 @@ from opentelemetry.trace import INVALID_SPAN, get_current_span, set_span_in_cont
 
 from ..._core import catalog
 from ..._core.metrics import RecorderMetrics
-from ..._core.records import BatchRecord, RequestRecord, StepRecord
+from ..._core.records import BatchRecord, Labels, RequestRecord, StepRecord
 from ..._store import DROPPED, Values
+from .series import SeriesAttributes
 
 _all_instruments: "weakref.WeakSet[Instruments]" = weakref.WeakSet()
 _EMPTY = Context()
@@ -26,6 +27,7 @@ class Instruments:
 
     def __init__(self, provider: MeterProvider | None, recorders: list[RecorderMetrics]) -> None:
         self.provider, self.recorders = provider, recorders
+        self._attributes = SeriesAttributes(recorders).attributes
         meter = (provider or get_meter_provider()).get_meter("stepwatch")
 
         def recording_method(metric: catalog.MetricDefinition) -> Callable[..., None]:
@@ -39,9 +41,7 @@ class Instruments:
         self._methods = methods = {
             metric: recording_method(metric) for metric in catalog.RECORD_METRICS
         }
-        self._record_request = methods[catalog.REQUEST_DURATION]
         self._record_step = methods[catalog.STEP_DURATION]
-        self._record_error = methods[catalog.STEP_ERRORS]
         self._record_batch = methods[catalog.BATCH_SIZE]
 
         # The store has these anyway, so reading them from there costs a request nothing.
@@ -64,31 +64,33 @@ class Instruments:
 
     def add_request(self, record: RequestRecord) -> None:
         labels, context = record.labels, _exemplar_context(record)
-        attributes = {
-            **labels,
-            "method": record.method,
-            "route": record.route,
-            "status": str(record.status or ""),
-            "outcome": record.outcome,
-        }
-        self._record_request(record.duration, attributes, context)
-        by_route = {**labels, "route": record.route}
+        ending = record.method, record.route, str(record.status or ""), record.outcome
+        self._add(catalog.REQUEST_DURATION, record.duration, labels, ending, context)
         if record.request_bytes:
-            self._methods[catalog.REQUEST_BYTES](record.request_bytes, by_route, _NO_SPAN)
+            self._add(catalog.REQUEST_BYTES, record.request_bytes, labels, (record.route,))
         if record.reply_bytes:
-            self._methods[catalog.REPLY_BYTES](record.reply_bytes, by_route, _NO_SPAN)
+            self._add(catalog.REPLY_BYTES, record.reply_bytes, labels, (record.route,))
         for step in record.steps:
             if not step.shared:
                 self._add_step(step)
         for step_labels, name, seconds in record._share_corrections:
             metric = catalog.STEP_SHARED if seconds > 0 else catalog.STEP_EXCLUDED
-            self._methods[metric](abs(seconds), {**step_labels, "step": name}, context)
+            self._add(metric, abs(seconds), step_labels, (name,), context)
         if record.loop_lag and record.inference:
             self._methods[catalog.REQUEST_LOOP_LAG](record.loop_lag, labels, _NO_SPAN)
         if record.causes or catalog.field_values(record) != catalog.NO_FIELD_VALUES:
             for metric, values, value in catalog.optional_samples(record):
-                own_labels = dict(zip(metric.labels, values, strict=True))
-                self._methods[metric](value, labels | own_labels, context)
+                self._add(metric, value, labels, values, context)
+
+    def _add(
+        self,
+        metric: catalog.MetricDefinition,
+        value: float,
+        labels: Labels,
+        own: Values,
+        context: Context = _NO_SPAN,
+    ) -> None:
+        self._methods[metric](value, self._attributes(metric, labels, own), context)
 
     def add_process_sample(
         self, metric: catalog.MetricDefinition, labels: dict[str, str], value: float
@@ -98,14 +100,13 @@ class Instruments:
     def add_step(self, step: StepRecord) -> None:
         """Count a step that no request's record counts."""
         self._add_step(step)
-        attributes = {**step.labels, "step": step.name}
-        self._methods[catalog.STEP_EXCLUDED](step.duration, attributes, _NO_SPAN)
+        self._add(catalog.STEP_EXCLUDED, step.duration, step.labels, (step.name,))
 
     def _add_step(self, step: StepRecord) -> None:
-        attributes, context = {**step.labels, "step": step.name}, _exemplar_context(step)
-        self._record_step(step.duration, attributes, context)
+        attributes = self._attributes(catalog.STEP_DURATION, step.labels, (step.name,))
+        self._record_step(step.duration, attributes, context := _exemplar_context(step))
         if step.error_type:
-            self._record_error(1, {**attributes, "error_type": step.error_type}, context)
+            self._add(catalog.STEP_ERRORS, 1, step.labels, (step.name, step.error_type), context)
 
     def add_batch(self, batch: BatchRecord) -> None:
         self._record_batch(batch.size, batch.labels, _exemplar_context(batch))

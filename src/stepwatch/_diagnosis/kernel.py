@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 
 from .internals import interpreter_memory
-from .libc import AVAILABLE, ProcFile, libc
+from .libc import AVAILABLE, ProcFile, cpu_clock, libc
 from .snapshot import BUSY_CPU_RATE, KernelState, Scheduling
 
 _MEMORY_SECONDS = 0.1  # Rates are averaged over about this long.
@@ -41,10 +41,8 @@ class _KernelThread:
         return self._proc_file("schedstat")
 
     def read_cpu(self, elapsed: float) -> None:
-        # This is the id of the thread's CPU clock on Linux. `time.pthread_getcpuclockid` gives it
-        # too, but can crash if the thread has just ended.
         with suppress(OSError):
-            seconds = time.clock_gettime(~self._native_id << 3 | 6)
+            seconds = time.clock_gettime(cpu_clock(self._native_id))
             self.cpu_rate = _smoothed(self.cpu_rate, seconds - self._cpu_seconds, elapsed)
             self._has_run, self._cpu_seconds = seconds != self._cpu_seconds, seconds
 

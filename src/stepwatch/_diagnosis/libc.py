@@ -20,6 +20,14 @@ def libc() -> ctypes.PyDLL:
     return ctypes.PyDLL(None)
 
 
+def cpu_clock(native_id: int) -> int:
+    """Return the id of a thread's CPU clock.
+
+    `time.pthread_getcpuclockid` can crash: if the thread has ended, or if gevent gave its ident.
+    """
+    return ~native_id << 3 | 6
+
+
 class ProcFile:
     """A small file in /proc. Opening costs more than reading, so a few such files stay open."""
 

@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import inspect
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from types import CodeType
 import anyio.to_thread
 
 from .._runtime import in_forked_child
-from .libc import AVAILABLE
+from .libc import AVAILABLE, cpu_clock
 
 TICK_SECONDS, IDLE_TICK_SECONDS = 0.01, 0.25
 IDLE_AFTER_SECONDS = 2.0
@@ -45,7 +44,7 @@ class LoopMonitor:
     ) -> None:
         self.loop = weakref.ref(loop)
         self.thread = threading.get_ident()
-        self.cpu_clock = time.pthread_getcpuclockid(self.thread) if AVAILABLE else None
+        self.cpu_clock = cpu_clock(threading.get_native_id()) if AVAILABLE else None
         self.ticks = 0
         self.polled_at = self._last_request_at = now = perf_counter()
         self.last_hold_ended_at = 0.0

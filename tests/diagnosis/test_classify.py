@@ -94,7 +94,9 @@ def test_the_gil_is_shared_in_proportion_to_cpu_use_and_its_busiest_holder_is_na
         5: thread("runnable", "native", Work(), cpu_rate=1.0),
     }
     taken = on_worker(thread("wants_gil", "f", cpu_rate=0.2), rivals)
-    assert causes(taken) == {("running", "f"): 0.2, ("gil", "hog"): 0.8}
+    held = taken._replace(interval=taken.interval._replace(gil_was_held=True))
+    assert causes(held) == {("running", "f"): 0.2, ("gil", "hog"): 0.8}
+    assert causes(taken) == {("running", "f"): 1}  # The GIL was free until the sampler took it.
 
 
 @pytest.mark.parametrize(("native_cpu_rate", "cause"), [(1.5, "cpu_wait"), (0, "blocked")])

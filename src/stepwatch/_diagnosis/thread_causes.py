@@ -64,7 +64,7 @@ def _gil_shares(snapshot: Snapshot, ident: int) -> Shares:
         and each.scheduling.state == "wants_gil"
         and each.scheduling.cpu_rate > BUSY_CPU_RATE
     ]
-    if not rivals:
+    if not (rivals and snapshot.interval.gil_was_held):  # Then it waits only for the sampler.
         return _runnable_shares(thread, 1.0)
     own_rate = thread.scheduling.cpu_rate
     own_share = own_rate / (own_rate + sum(each.scheduling.cpu_rate for each in rivals))

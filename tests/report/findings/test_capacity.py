@@ -219,6 +219,11 @@ def test_a_connection_without_nodelay_is_named_and_rules_out_an_all_clear(model)
     [
         ("event_loop", "p95<200ms", 1 - 20 * ln(20) / 200),  # M/M/1: latency is exponential.
         ("event_loop", " Mean <= 0.05 S", 1 - 20 / 50),
+        (
+            "event_loop",
+            "p95<10s",
+            0.85,
+        ),  # Theory gives 0.99, but the capacity is not known so well.
         ("gil", "mean<50ms", 1 - 20 / 50),  # Taking turns has the same mean.
     ],
 )

@@ -12,7 +12,7 @@ from ..model.times import Floats
 
 _REQUESTS = 20_000
 _BISECTIONS = 9
-_MAX_UTILIZATION = 0.98
+_MAX_UTILIZATION = 0.85  # The capacity may be 15% too high, and beyond it a queue has no end.
 _CURVE_POINTS = 12
 
 

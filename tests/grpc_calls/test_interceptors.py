@@ -369,44 +369,6 @@ def test_a_cancellation_is_not_taken_for_the_end_of_the_clients_stream(
     }
 
 
-@pytest.mark.parametrize("style", ["threads", "asyncio with plain handlers"])
-def test_a_cancellation_is_not_taken_for_the_end_of_an_upload(serve, seen):
-    received = queue.SimpleQueue()
-
-    def upload(messages, context):
-        for message in messages:
-            received.put(message)
-        return b"stored"
-
-    channel = serve({METHOD: grpc.stream_unary_rpc_method_handler(upload)})
-    for name in ["closes", *["cancels"] * 60]:
-        messages, metadata = queue.SimpleQueue(), [("x-request-id", name)]
-        call = channel.stream_unary(METHOD).future(iter(messages.get, None), 30, metadata)
-        messages.put(b"part")
-        received.get(timeout=30)
-        if name == "cancels":
-            call.cancel()
-        messages.put(None)
-        assert call.cancelled() or call.result() == b"stored"
-    outcomes = {(each.request_id, each.outcome) for each in records(seen, 61)}
-    assert outcomes == {("cancels", "cancelled"), ("closes", "ok")}
-
-
-def test_an_uploads_handler_may_send_the_headers_itself(serve, style):
-    async def in_a_coroutine(context):
-        await context.send_initial_metadata([("shard", "7")])
-        return b"stored"
-
-    def work(messages, context):
-        if style == "asyncio":
-            return in_a_coroutine(context)
-        context.send_initial_metadata((("shard", "7"),))
-        return b"stored"
-
-    call = begin(serve({METHOD: handler(style, work, "stream_unary")}), "stream_unary")
-    assert (call.result(), list(call.initial_metadata())) == (b"stored", [("shard", "7")])
-
-
 def test_a_handler_that_returns_none_counts_as_its_client_sees_it(serve, style, seen):
     code = begin(serve({METHOD: handler(style, lambda *_: None)})).code()
     expected = (StatusCode.INTERNAL, "error") if style == "threads" else (StatusCode.OK, "ok")

@@ -9,7 +9,7 @@ from functools import lru_cache
 from math import inf
 from typing import Any
 
-from grpc import StatusCode, aio
+from grpc import StatusCode
 
 from .._asgi.models import valid_model
 from .._capture.carrier import GRPC_METHOD, Routing
@@ -145,23 +145,6 @@ class Call:
                 self._error, self._waits_for_its_task = error, True
             else:
                 self.end(error)
-
-    def confirm_upload(self, context: Any) -> None:
-        """Find out whether the end that a plain function has read was a cancellation.
-
-        Under asyncio its iterator is a generator, so the extra read of `Messages` never reaches
-        gRPC. Sending the reply's headers does. That stops a client's retries, so it is done only
-        for a call that is about to succeed.
-        """
-        if self._server.is_threaded or self.start().finished:  # The loop may have stopped since.
-            return
-        try:
-            if self._code_of_the_app() is StatusCode.OK:
-                context.send_initial_metadata(())
-        except aio.InternalError:
-            self.abandon()
-        except aio.BaseError:  # The function has sent them itself, or the server has stopped.
-            pass
 
     def deserialize(self, data: bytes) -> Any:
         self._request_bytes += len(data)

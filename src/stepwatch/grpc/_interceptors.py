@@ -111,8 +111,6 @@ def _wrapper(function: Any, call: Call) -> Any:
         with call as _request, messages:
             result = function(messages if reads_a_stream else argument, call.watch(context))
             call.has_more_to_do = writes_a_stream
-            if messages.has_ended and not writes_a_stream:
-                call.confirm_upload(context)
         return replies(result, messages) if writes_a_stream else result
 
     def replies(iterator: Iterator[Any], messages: Messages) -> Iterator[Any]:

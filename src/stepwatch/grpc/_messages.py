@@ -18,7 +18,7 @@ class Messages:
     """Passes on a request iterator's messages to a plain handler, and notes its end."""
 
     def __init__(self, iterator: Any) -> None:
-        self._iterator, self.has_ended = iterator, False
+        self._iterator, self._has_ended = iterator, False
 
     def __iter__(self) -> Self:
         return self
@@ -27,7 +27,7 @@ class Messages:
         try:
             return next(self._iterator)
         except StopIteration:
-            self.has_ended = True
+            self._has_ended = True
             raise
 
     next = __next__  # A threaded server's own iterator has this name too.
@@ -36,7 +36,7 @@ class Messages:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self.has_ended and isinstance(error, Exception | None):
+        if self._has_ended and isinstance(error, Exception | None):
             with suppress(grpc.RpcError):  # It was cancelled, and `is_active()` now says so.
                 next(self._iterator, None)
 

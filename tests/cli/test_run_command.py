@@ -162,7 +162,7 @@ SIGNALLED = """
 import os, signal, sys
 print("inherited", signal.getsignal(signal.SIGHUP).name)
 for name in sys.argv[2:]:
-    line = f"received {name}. ".encode()
+    line = f"received {name}.\\n".encode()
     signal.signal(signal.Signals[name], lambda *_, line=line: os.write(1, line))
 """
 

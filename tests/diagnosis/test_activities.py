@@ -8,6 +8,7 @@ import threading
 from collections import defaultdict
 from contextlib import contextmanager
 
+import anyio
 import httpx
 import joblib
 import litestar.serialization
@@ -84,7 +85,10 @@ async def serve_requests():
 async def test_ordinary_use_of_each_library_calls_the_functions_in_the_tables(tmp_path):
     joblib.dump([1], tmp_path / "model")
     with activities() as found:
+        # anyio may reuse an earlier test's thread, and a later test may reuse this one.
+        await anyio.to_thread.run_sync(sys.setprofile, sys.getprofile())
         await serve_requests()
+        await anyio.to_thread.run_sync(sys.setprofile, None)
         gzip.compress(b"data")
         with gzip.open(io.BytesIO(), "wb") as file:
             file.write(b"data")

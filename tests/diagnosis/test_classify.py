@@ -148,7 +148,10 @@ def test_io_that_ends_with_a_hold_was_ready_but_io_that_outlasts_it_was_not():
 @pytest.mark.parametrize(
     ("pool", "waiting"),
     [
-        ("anyio", {"tasks": [task(coroutines=("acquire", "run_sync_in_worker_thread"))]}),
+        (
+            "anyio",
+            {"tasks": [task(coroutines=("acquire_on_behalf_of", "run_sync_in_worker_thread"))]},
+        ),
         (7, {"tasks": [task()], "queued_in": [(7, OURS)]}),
     ],
 )
@@ -160,6 +163,11 @@ def test_a_full_pool_names_the_code_on_its_own_threads(pool, waiting):
     }
     expected = {("thread_pool", "index"): 0.5, ("thread_pool", "encode"): 0.5}
     assert causes(snapshot(threads, **waiting)) == expected
+
+
+def test_a_job_that_is_past_anyios_limiter_waits_for_no_thread():
+    handed_over = task(coroutines=("_wait", "wait", "run_sync_in_worker_thread"))
+    assert causes(snapshot(tasks=[handed_over])) == {("awaiting", "fetch"): 1}
 
 
 @pytest.mark.parametrize(

@@ -181,11 +181,17 @@ async def test_anyios_threads_are_matched_with_their_tasks():
             started(anyio.to_thread.run_sync(int, limiter=limiter)) as waiter,
         ):
             job.started.wait(30)
-            assert internals.wait_of(holder)[-2:] == (job.thread, 1)
+            held = internals.wait_of(holder)
+            assert held.anyio_job is not None
+            assert (
+                held.anyio_thread == job.thread or internals.anyio_job(job.thread) == held.anyio_job
+            )
+            assert held.anyio_slots == 1
+            assert not internals.waits_for_anyio_thread(names(held.stack))
             assert internals.threads()[job.thread][1:] == (False, internals.ANYIO_POOL, True, None)
             waiting = internals.wait_of(waiter)
-            assert waiting.anyio_thread is None
-            assert internals.ANYIO_THREAD_CALL in names(waiting.stack)
+            assert (waiting.anyio_job, waiting.anyio_thread) == (None, None)
+            assert internals.waits_for_anyio_thread(names(waiting.stack))
             job.release.set()
             await waiter()
             eventually(lambda: not internals.threads()[job.thread].has_job)

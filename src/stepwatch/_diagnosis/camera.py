@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .._capture.request import Request
 from . import internals
 from .frames import Location, Locator
-from .internals import ANYIO_POOL, ANYIO_THREAD_CALL, Stack, TaskReference, ThreadInfo
+from .internals import ANYIO_POOL, Stack, TaskReference, ThreadInfo
 from .jobs import Jobs
 from .kernel import Kernel
 from .loops import LoopMonitor, monitors
@@ -150,6 +150,7 @@ class Camera:
     def _read_jobs(self, infos: dict[int, ThreadInfo], loops: dict[int, _LoopNow]) -> Jobs:
         jobs = Jobs()
         jobs.read_executors(infos, self._locator)
+        jobs.read_anyio_threads(infos)
         for thread, innermost in self._thread_work.innermost().items():
             if thread not in monitors:
                 jobs.add(thread, work := work_of(innermost, self._locator), [work])
@@ -208,7 +209,7 @@ class Camera:
         """Return the threads of these requests, and some of those that may be holding them up."""
         needed = {thread for request in chosen for thread in jobs.threads_of.get(request, ())}
         full_pools = {pool for request in chosen for pool, _ in jobs.queued_of.get(request, ())}
-        if any(task.thread is None and ANYIO_THREAD_CALL in task.coroutines for task in tasks):
+        if any(internals.waits_for_anyio_thread(task.coroutines) for task in tasks):
             full_pools.add(ANYIO_POOL)
         for pool in full_pools:
             busy = [thread for thread, info in infos.items() if info.pool == pool and info.has_job]

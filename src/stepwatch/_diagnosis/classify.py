@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from . import needs
 from .holders import Producer, contention_shares, producers
-from .internals import ANYIO_POOL, ANYIO_THREAD_CALL, WAITS_FOR_TASKS
+from .internals import ANYIO_POOL, ANYIO_THREAD_CALL, WAITS_FOR_TASKS, waits_for_anyio_thread
 from .libraries import OVERHEAD
 from .profile import Blame, Charge, Shares, Use, Uses, scaled
 from .snapshot import (
@@ -124,10 +124,11 @@ def _parts(snapshot: Snapshot, request: RequestSnapshot) -> Iterator[_Part]:
     for task in request.tasks:
         is_due = task.timer_overdue is not None and task.timer_overdue >= 0
         # While a pool's thread is still at the job, that thread outranks its task.
-        if task.wait is None or is_due or task.thread is not None:
-            yield _Part(_State.READY, task.work, task)
-        elif ANYIO_THREAD_CALL in task.coroutines:
+        is_handed_over = task.thread is not None or ANYIO_THREAD_CALL in task.coroutines
+        if task.wait is not None and waits_for_anyio_thread(task.coroutines):
             yield _Part(_State.WAITING_FOR_THREAD, task.work, task, pool=ANYIO_POOL)
+        elif task.wait is None or is_due or is_handed_over:
+            yield _Part(_State.READY, task.work, task)
         elif task.waiting.site:
             yield _Part(_State.WAITING_FOR_RESOURCE, task.work, task)
         else:

@@ -23,6 +23,7 @@ from itertools import chain, compress, islice, repeat, takewhile
 from operator import attrgetter, call, eq, gt, is_, itemgetter, methodcaller, not_
 from types import (
     BuiltinFunctionType,
+    CellType,
     CodeType,
     CoroutineType,
     FrameType,
@@ -113,6 +114,11 @@ def _anyio_worker_class() -> tuple[type, ...]:
     return _loaded_class("anyio._backends._asyncio", "WorkerThread")
 
 
+def waits_for_anyio_thread(coroutines: tuple[str, ...]) -> bool:
+    """Tell, from the names in a task's chain of awaits, whether it queues at a pool's limiter."""
+    return ANYIO_THREAD_CALL in coroutines and "acquire_on_behalf_of" in coroutines
+
+
 def _innermost_in(contexts: Iterable[Context]) -> Iterator[Innermost]:
     return map(Context.get, contexts, repeat(current))
 
@@ -196,6 +202,21 @@ def is_between_jobs(stack: Stack) -> bool:
     """Tell whether this is the stack of a pool's thread that waits for its next job."""
     names = [code.co_qualname for code, _ in stack[:3]]
     return names[:1] == ["_worker"] or names == ["Condition.wait", "Queue.get", "WorkerThread.run"]
+
+
+def anyio_job(thread: int) -> int | None:
+    """Return the id of the future of the job on one of anyio's threads, from anyio 4.17 on.
+
+    In earlier releases the task that awaits the job knows the thread, so `wait_of` finds that.
+    """
+    run_job = next((getattr(each, "_run_job", None) for each in _anyio_worker_class()), None)
+    if run_job is None:
+        return None
+    read = AtomicRead()
+    with _variables_in(read, _hold_frames(read, thread), run_job.__code__) as held:
+        ids = read.copy(map(id, not_none(map(methodcaller("get", "future"), held))))
+    read.run()
+    return next(iter(ids), None)
 
 
 def _hold_frames(read: AtomicRead, thread: int) -> Held:
@@ -312,8 +333,9 @@ class Wait(NamedTuple):
         future: None if the task is running, or is ready to.
         is_for_tasks: Whether the future is another task, or that of `asyncio.gather`.
         timer_due_at: For `asyncio.sleep`, when it ends by the loop's clock.
-        anyio_thread: The ident of the thread of anyio's that has its job.
-        anyio_slots: The size of the limiter that it gave anyio, if it gave one.
+        anyio_job: The id of the future of the job that it has handed to anyio's pool.
+        anyio_thread: The ident of the thread that has the job, if the task knows it.
+        anyio_slots: The size of the job's limiter, if the task knows it.
     """
 
     loop_id: int | None
@@ -322,6 +344,7 @@ class Wait(NamedTuple):
     future_id: int | None
     is_for_tasks: bool
     timer_due_at: float | None
+    anyio_job: int | None
     anyio_thread: int | None
     anyio_slots: int | None
 
@@ -357,8 +380,12 @@ def wait_of(task: TaskReference) -> Wait:
     timers = read.copy(attribute(of_type(innermost, asyncio.TimerHandle), "_when"))
     uvloop_timers = of_type(innermost, _loaded_class("uvloop.loop", "TimerHandle"))
     uvloop_due = read.copy(map(methodcaller("when"), uvloop_timers))
-    workers = read.copy(attribute(of_type(innermost, _anyio_worker_class()), "_ident"))
-    limits = read.copy(attribute(of_type(innermost, anyio.CapacityLimiter), "_total_tokens"))
+
+    in_call = read.hold(referents(_named(coroutines, ANYIO_THREAD_CALL)))
+    in_call = read.hold(chain(in_call, referents(of_type(in_call, CellType))))
+    jobs = read.copy(map(id, of_type(in_call, _FUTURE_TYPES)))
+    workers = read.copy(attribute(of_type(in_call, _anyio_worker_class()), "_ident"))
+    limits = read.copy(attribute(of_type(in_call, anyio.CapacityLimiter), "_total_tokens"))
     read.run()
 
     found.reverse()
@@ -374,6 +401,7 @@ def wait_of(task: TaskReference) -> Wait:
         is_for_tasks=any(for_tasks),
         # For a very short sleep uvloop sets no timer, and queues the call at once.
         timer_due_at=[*timers, *uvloop_due, 0.0][0] if is_sleeping else None,
+        anyio_job=next(iter(jobs), None),
         anyio_thread=next(iter(workers), None),
         anyio_slots=next((each for each in limits if type(each) is int), None),
     )
@@ -387,6 +415,10 @@ def _hold_coroutines(read: AtomicRead, task: Iterable[Any]) -> Held:
     return read.hold(compress(awaits, map(_FRAME_NAMES.__contains__, _type_names(awaits))))
 
 
+def _named(coroutines: Held, name: str) -> Iterator[Any]:
+    return compress(coroutines, map(eq, column(coroutines, "__name__"), repeat(name)))
+
+
 def _frames_of(coroutines: Held) -> Iterator[Any]:
     names = map(_FRAME_NAMES.__getitem__, _type_names(coroutines))
     return not_none(map(getattr, coroutines, names, repeat(None)))
@@ -396,7 +428,7 @@ def _hold_greenlet_frames(read: AtomicRead, coroutines: Held) -> Held:
     """SQLAlchemy runs its plain code in a greenlet, whose frames no chain of awaits shows."""
     if "sqlalchemy" not in sys.modules:
         return []
-    spawns = compress(coroutines, map(eq, column(coroutines, "__name__"), repeat(_GREENLET_SPAWN)))
+    spawns = _named(coroutines, _GREENLET_SPAWN)
     greenlets = of_type(read.hold(referents(spawns)), _loaded_class("greenlet", "greenlet"))
     top = islice(attribute(greenlets, "gr_frame"), 1)
     return read.follow(top, partial(column, name="f_back"), _MAX_FRAMES)

@@ -49,6 +49,12 @@ class Jobs:
                 for request in (work := work_of(waiter, locator)).requests:
                     self.queued_of[request].append((pool, work))
 
+    def read_anyio_threads(self, infos: Mapping[int, ThreadInfo]) -> None:
+        """Note which job each of anyio's threads has, so that the task of each can be found."""
+        for thread, info in infos.items():
+            if info.has_job and info.pool == ANYIO_POOL and (job := internals.anyio_job(thread)):
+                self.thread_of_future[job] = thread
+
     def add_anyio_jobs(self, infos: Mapping[int, ThreadInfo], tasks: list[TaskSnapshot]) -> None:
         """Add the jobs on anyio's threads. Only the task that awaits one knows whose it is."""
         for task in tasks:

@@ -166,8 +166,8 @@ class TaskReader:
     ) -> TaskSnapshot:
         known = self._waits[task]
         wait, due_at = known.wait, known.wait.timer_due_at
-        thread = wait.anyio_thread or thread_of_future.get(wait.future_id)
-        waiting = Waiting() if thread else adopted or known.waiting
+        thread = wait.anyio_thread or thread_of_future.get(wait.anyio_job or wait.future_id)
+        waiting = Waiting() if thread or wait.anyio_job else adopted or known.waiting
         self._resources.note_holds(task, holds := self._resources.held_in(wait.stack), waiting)
         if holds and not work.requests:
             self._involved.add(task)

@@ -9,10 +9,12 @@ import inspect
 import queue
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import anyio
 import pytest
 from diagnosis.stage import ON_LINUX, hold
+from packaging.version import Version
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from stepwatch._diagnosis import internals, owners
@@ -108,4 +110,6 @@ async def test_no_read_runs_python_code(stage, reads):
         for each in filter(inspect.isfunction, functions)
         if "AtomicRead" in each.__code__.co_names
     }
+    if Version(version("anyio")) < Version("4.17"):  # Its threads need no read.
+        with_a_read.remove("anyio_job")
     assert reads == {name: set() for name in with_a_read}

@@ -193,6 +193,16 @@ def test_a_smaller_model_is_not_advised_if_the_framework_fills_the_cores(model):
     assert first["sentence"].endswith("the server and the framework take most of the CPU time.")
 
 
+@pytest.mark.parametrize(
+    ("cpu_ms", "rate", "is_advised"), [(4, 75, False), (20, 10, True), (4, 240, True)]
+)
+def test_fewer_chunks_are_advised_only_if_the_cpu_clock_agrees(model, cpu_ms, rate, is_advised):
+    causes = [cause("blocked", 70, **FORWARD), cause("awaiting", 30, activity="thread_hops")]
+    rates = {"requests_per_second": rate, "cpu_rate": rate * cpu_ms / 1000, "loop_cpu_rate": 0.01}
+    found = model(steady(causes, [need("cpu", cpu_ms)], rate, **rates))
+    assert any("larger chunks" in each["sentence"] for each in found["fixes"]) is is_advised
+
+
 def test_a_holder_that_cannot_be_seen_still_bounds_the_capacity_but_gives_no_gain(model):
     found = model(steady(*at_a_semaphore("connection_pool", is_holder_seen=False), 66))
     assert found["capacity"]["limit"]["kind"] == "connection_pool"

@@ -14,11 +14,13 @@ from ..model.causes import (
     Culprit,
     is_material,
 )
+from ..model.needs import CPU, ServerLoad
 from ..model.parts import BEFORE_STEPS, OUTSIDE_STEPS, QUEUE, SERVER_QUEUE, WAITS_BEFORE_APP
 from ..model.traffic import CauseEvidence, Traffic
 
 _MIN_REQUESTS = 3
 _OVERHEAD_SHARE = 0.25
+_BUSY_CPU_RATE, _MAX_HOP_TO_CPU_TIME = 0.6, 3.0
 _NOTABLE_SHARE = 0.15  # So much waiting, or unknown time, rules out an all-clear.
 
 
@@ -94,8 +96,7 @@ def _diagnosed(traffic: Traffic, evidence: CauseEvidence) -> Verdict:
         return Verdict(VerdictKind.RARE_STALLS)
     notable = _notable_cause(mean)
     verdict = Verdict(VerdictKind.WAIT, mean.culprit(cause), mean.seconds(cause) / total, alarm)
-    if (overhead := mean.overhead()) and overhead[1] >= _OVERHEAD_SHARE:
-        verdict = replace(verdict, overhead=overhead)
+    verdict = replace(verdict, overhead=_overhead(mean, traffic.load))
     if alarm or notable == cause:
         return verdict
     if notable:
@@ -107,6 +108,19 @@ def _diagnosed(traffic: Traffic, evidence: CauseEvidence) -> Verdict:
     if cause != "awaiting" and is_material(evidence.own_loop_hold, total):
         return replace(verdict, kind=VerdictKind.OWN_WORK_ON_LOOP)
     return replace(verdict, kind=VerdictKind.OWN_WORK)
+
+
+def _overhead(mean: CauseBreakdown, load: ServerLoad | None) -> tuple[str, float] | None:
+    """Return the activity that is behind much of the time, unless the CPU clock rules it out."""
+    if not (overhead := mean.overhead()) or overhead[1] < _OVERHEAD_SHARE:
+        return None
+    if overhead[0] != "thread_hops" or not (load and load.cores_used):
+        return overhead
+    # Samples overstate hops, since each releases the GIL that the sampler is waiting for. Hops are
+    # mostly CPU time, so they take much longer than that only in a busy worker's queue.
+    is_busy = load.cores_used > _BUSY_CPU_RATE * load.demand.setup.workers
+    most_seconds = _MAX_HOP_TO_CPU_TIME * load.demand.by_resource().get(CPU, 0.0)
+    return overhead if is_busy or overhead[1] * mean.total <= most_seconds else None
 
 
 def _sees_every_wait(traffic: Traffic) -> bool:

@@ -246,7 +246,8 @@ class Server:
 def serve(*command, cwd=APPS, env=None, program=sys.executable, ready="/ready"):
     """Run `program *command` until the block ends. `{port}` in an argument is a free port.
 
-    Waits for any reply to a GET of `ready`, which counts as a request.
+    Waits for any reply to a GET of `ready`, which counts as a request unless it is a scrape. On
+    a busy machine that request is slow enough to get a section of its own in a report.
     """
     check_server_mark()
     port = free_port()

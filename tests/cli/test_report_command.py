@@ -189,7 +189,7 @@ def test_the_page_never_replaces_a_log(traffic, report, tmp_path):
 
 @pytest.mark.server
 def test_a_real_server_by_url_and_by_log(report, tmp_path):
-    with uvicorn("batching:app", cwd=EXAMPLES) as server:
+    with uvicorn("batching:app", cwd=EXAMPLES, ready="/metrics") as server:
         for _ in range(5):
             server.client.post("/v2/models/counter/infer", json={"text": "a b"}).raise_for_status()
         eventually(lambda: server.log.count("requestId") == 5)

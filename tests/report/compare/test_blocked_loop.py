@@ -104,7 +104,7 @@ def test_real_servers(compare, tmp_path):
     """Diagnosis is on. Without it, the time in the app would rise fourfold."""
     (tmp_path / "main.py").write_text(APP)
     with (
-        uvicorn("main:app", cwd=tmp_path) as server,
+        uvicorn("main:app", cwd=tmp_path, ready="/metrics") as server,
         ThreadPoolExecutor(4) as clients,
     ):
         for path in ("/blocked", "/freed"):

@@ -31,7 +31,7 @@ TARGET_P95 = 0.2
 CLIENTS = Case("", "/predict", None, keep_alive=False)
 
 CASES = "sleep python native forest semaphore lock thread_pool httpx_pool c_function torch".split()
-CASES += "batcher new_client minilm minilm_on_all_cores demo".split()
+CASES += "forest_in_threads batcher new_client minilm minilm_on_all_cores demo".split()
 WITH_NOTHING_TO_FIX = ["slow_upstream", "own_thread"]  # Eight clients cannot saturate these.
 WITH_LIGHT_TRAFFIC = "sleep python native forest thread_pool c_function minilm".split()
 WITH_A_TARGET = "sleep python thread_pool c_function".split()

@@ -42,12 +42,13 @@ def hash_a_password():
 
 def load_the_model():
     """Return the function that the case calls for each request."""
-    if CASE == "forest":
+    if CASE.startswith("forest"):
         from sklearn.datasets import load_digits
         from sklearn.ensemble import RandomForestClassifier
 
         images, labels = load_digits(return_X_y=True)
-        forest = RandomForestClassifier(300, random_state=0).fit(images[:300], labels[:300])
+        forest = RandomForestClassifier(int(300 * SIZE), random_state=0)
+        forest.fit(images[:300], labels[:300])
         return lambda: forest.predict(images[:1])
     if CASE == "torch":
         import torch
@@ -129,7 +130,7 @@ async def predict():
         case "own_thread":
             threading.Thread(target=write_tokens, args=[tokens := queue.Queue()]).start()
             return StreamingResponse(iter(tokens.get, None))
-        case _ if CASE == "torch" or FIX == "use_thread":
+        case _ if CASE in ("torch", "forest_in_threads") or FIX == "use_thread":
             await asyncio.to_thread(model)
         case _:
             model()

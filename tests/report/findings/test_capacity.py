@@ -203,6 +203,13 @@ def test_fewer_chunks_are_advised_only_if_the_cpu_clock_agrees(model, cpu_ms, ra
     assert any("larger chunks" in each["sentence"] for each in found["fixes"]) is is_advised
 
 
+def test_threads_that_fight_over_the_gil_get_workers_while_a_core_is_free(model):
+    causes = [cause("gil", 280, **FORWARD), cause("running", 40, **FORWARD)]
+    found = model(steady(causes, [need("gil", 24), need("cpu", 42)], 25))
+    assert found["capacity"]["max_requests_per_second"] == about(25 / (280 / 320))
+    assert fixes(found) == [("add_workers", about(2 / 0.042))]
+
+
 def test_a_holder_that_cannot_be_seen_still_bounds_the_capacity_but_gives_no_gain(model):
     found = model(steady(*at_a_semaphore("connection_pool", is_holder_seen=False), 66))
     assert found["capacity"]["limit"]["kind"] == "connection_pool"

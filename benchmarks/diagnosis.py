@@ -99,6 +99,8 @@ CASES = [
     Case("SIGSTOP", "/quick", "cpu_wait", words="paused", is_stopped=True, seconds=4),
     Case("Healthy: its own code, in a thread", "/in_thread", "running", "compute", clients=1, healthy=True),
     Case("  of only 3 ms, now and then", "/short_in_thread", "running", "compute", clients=1, healthy=True, pause=0.005),
+    Case("  of only 3 ms, with 3 clients", "/short_in_thread", "running", "compute", clients=3, healthy=True, pause=0.03),
+    Case("  a random forest", "/forest", "running", "ask_the_forest", "forest", clients=1, healthy=True, needs="sklearn"),
     Case("Healthy: sync I/O in a thread", "/sync_io", "blocked", "forward", healthy=True),
     Case("Healthy: a slow awaited call", "/slow_call", "awaiting", "lookup", healthy=True),
     Case("  behind BaseHTTPMiddleware", "/slow_call", "awaiting", "lookup", healthy=True, env=MIDDLEWARE),

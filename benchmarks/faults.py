@@ -251,6 +251,18 @@ def short_in_thread():
     predict(0.003)
 
 
+@on_start_up("forest")
+async def grow_a_forest():
+    from sklearn.ensemble import RandomForestClassifier
+
+    api.state.forest = RandomForestClassifier(200).fit([[0], [1]], [0, 1])
+
+
+@api.post("/forest")
+def ask_the_forest():
+    api.state.forest.predict([[0]])  # It releases the GIL very often, and very briefly.
+
+
 @api.post("/many_short_calls")
 @timed_step("predict")
 def many_short_calls():

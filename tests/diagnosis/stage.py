@@ -38,12 +38,13 @@ class Stage:
         block: The same as `hold`, for a thread.
         cleanup: Unwound once all requests have ended.
         blames: The largest cause of each request, as it was last seen.
+        snapshot: The latest.
         resources: The kind, the size and the text of the waiting line of each known resource.
     """
 
     def __init__(self):
         self.api, self.cleanup = FastAPI(), AsyncExitStack()
-        self.blames, self.resources = {}, set()
+        self.blames, self.resources, self.snapshot = {}, set(), None
         self._app = instrument(self._call_api, exporters=[])
         self._camera = Camera(sampler.thread_work, {get_recorder(self._app)._pipeline})
         self._camera_thread = ThreadPoolExecutor(1, "stepwatch-camera")
@@ -97,7 +98,7 @@ class Stage:
         return [each for each in self.blames.values() if each.cause == cause]
 
     def _look(self):
-        snapshot = self._camera.take(SampleInterval(perf_counter(), 0.01, 0.01))
+        self.snapshot = snapshot = self._camera.take(SampleInterval(perf_counter(), 0.01, 0.01))
         for request, charge in classify(snapshot).charges.items():
             self.blames[request] = max(charge.shares, key=lambda share: share[1])[0]
         self.resources = {

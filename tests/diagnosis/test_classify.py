@@ -94,7 +94,7 @@ def test_the_gil_is_shared_in_proportion_to_cpu_use_and_its_busiest_holder_is_na
         5: thread("runnable", "native", Work(), cpu_rate=1.0),
     }
     taken = on_worker(thread("wants_gil", "f", cpu_rate=0.2), rivals)
-    held = taken._replace(interval=taken.interval._replace(gil_was_held=True))
+    held = taken._replace(interval=taken.interval._replace(gil_wait_seconds=0.005))
     assert causes(held) == {("running", "f"): 0.2, ("gil", "hog"): 0.8}
     assert causes(taken) == {("running", "f"): 1}  # The GIL was free until the sampler took it.
 
@@ -195,6 +195,7 @@ def test_a_snapshot_of_one_group_stands_for_all_of_the_time_since_that_groups_la
     [
         ({}, False),
         ({LOOP: thread("wants_gil", work=Work())}, False),  # It is polling, and only has a timer.
+        ({LOOP: thread("wants_gil", work=Work(), cpu_rate=0.5)}, True),
         ({OTHER: thread("wants_gil", "g", THEIRS, cpu_rate=0.01)}, True),
         ({OTHER: thread("wants_gil", "hog", Work(), cpu_rate=0.9)}, True),
     ],
@@ -278,11 +279,47 @@ def test_a_batchers_clients_are_in_its_batch_or_in_its_queue(taken_futures, expe
 
 @pytest.mark.parametrize(("state", "gil_was_held"), [("wants_gil", True), ("runnable", False)])
 def test_code_on_the_loop_needs_the_gil_only_if_the_sampler_had_to_wait_for_it(state, gil_was_held):
-    interval = SampleInterval(1.0, 0.01, 0.01, gil_was_held=gil_was_held)
+    interval = SampleInterval(1.0, 0.01, 0.01, gil_wait_seconds=0.005 * gil_was_held)
     taken = snapshot({LOOP: thread(state, "f")}, HELD, whole={"interval": interval})
     taken = taken._replace(requests={"ours": RequestSnapshot(1.0, threads=[LOOP])})
     kinds = ["event_loop", "cpu"] + ["gil"] * gil_was_held
     assert needs(taken) == {(kind, None, "f"): 1 for kind in kinds}
+
+
+@pytest.mark.parametrize(("state", "needs_gil"), [("wants_gil", True), ("runnable", False)])
+def test_a_thread_that_gave_up_the_gil_at_once_still_needed_it(state, needs_gil):
+    interval = SampleInterval(1.0, 0.01, 0.01, asked_for_gil_at_once=True)
+    taken = on_worker(thread(state, "f"), whole={"interval": interval})
+    assert (("gil", None, "f") in needs(taken)) is needs_gil
+
+
+def after_a_job(waiter, gil_wait_seconds=0.003, **more):
+    interval = SampleInterval(1.0, 0.01, 0.01, gil_wait_seconds=gil_wait_seconds)
+    job_code = {task("endpoint", coroutines=("to_thread",)).place: at("model")}
+    return snapshot(tasks=[waiter], whole={"interval": interval, "job_code": job_code}, **more)
+
+
+@pytest.mark.parametrize("wait", ["a future", None])
+def test_a_job_that_ended_while_the_sampler_waited_for_the_gil_was_running(wait):
+    taken = after_a_job(task("endpoint", wait, coroutines=("to_thread",)))
+    assert causes(taken) == {("running", "model"): 1}
+    assert needs(taken) == {("cpu", None, "model"): 1, ("gil", None, "model"): 1}
+
+
+@pytest.mark.parametrize(
+    ("coroutine", "more"),
+    [
+        pytest.param("read", {}, id="another wait at that line"),
+        pytest.param("to_thread", {"gil_wait_seconds": 0.0}, id="the GIL was free"),
+        pytest.param("to_thread", {"loop": LoopSnapshot()}, id="the loop had it"),
+        pytest.param(
+            "to_thread", {"threads": {OTHER: thread("wants_gil", "hog")}}, id="a thread had it"
+        ),
+    ],
+)
+def test_no_job_is_blamed_for_the_gil_unless_only_it_can_have_held_it(coroutine, more):
+    taken = after_a_job(task("endpoint", coroutines=(coroutine,)), **more)
+    assert causes(taken) == {("awaiting", "endpoint"): 1}
 
 
 def test_a_request_that_fans_out_needs_a_slot_for_each_of_its_tasks():
@@ -310,7 +347,7 @@ def test_needs_count_native_threads_and_leave_out_waits_for_a_core():
 )
 def test_a_stalls_advice_follows_from_what_the_code_is(location, gil_was_held, advice):
     blocker = {LOOP: ThreadSnapshot(Scheduling("wants_gil"), Work(), location)}
-    interval = SampleInterval(1.0, 0.01, 0.01, gil_was_held=gil_was_held)
+    interval = SampleInterval(1.0, 0.01, 0.01, gil_wait_seconds=0.005 * gil_was_held)
     taken, tracker, stalls = (
         snapshot(blocker, HELD, whole={"interval": interval}),
         StallTracker(),

@@ -4,6 +4,7 @@ import asyncio
 import queue
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from time import monotonic
 
 import anyio
 import httpx
@@ -33,6 +34,23 @@ async def test_a_librarys_function_is_named_by_the_line_that_handed_it_over(stag
     stage.request(endpoint)
     await stage.shows({("blocked", "endpoint"): 1})
     assert stage.blames_for("blocked")[0].location.stack[-1].file.startswith("httpcore/")
+
+
+@pytest.mark.parametrize("run", POOLS)
+async def test_the_code_of_a_job_that_holds_the_gil_is_remembered(stage, run):
+    def compute():
+        while not (stage.snapshot and stage.snapshot.job_code) and monotonic() < deadline:
+            pass
+        stage.block()
+
+    async def endpoint():
+        await run(compute)
+
+    deadline = monotonic() + 30
+    stage.request(endpoint)
+    await stage.shows({("blocked", "compute"): 1})
+    [request] = stage.snapshot.requests.values()
+    assert stage.snapshot.job_code[request.tasks[0].place].frame.function == "compute"
 
 
 async def test_generated_code_is_not_the_apps_own(stage):

@@ -74,6 +74,7 @@ class Camera:
         self._resources = KnownResources(self._locator)
         self._tasks = TaskReader(self._locator, self._resources)
         self._ids_within_reach: dict[int, frozenset[int]] = {}  # By a thread's native id.
+        self._job_code: dict[object, Location] = {}
         self._looks_around = False
         self._count = 0
         self.restart()
@@ -98,6 +99,7 @@ class Camera:
         tasks = self._tasks.read(chosen.union(oldest), background, jobs.thread_of_future)
         jobs.add_anyio_jobs(infos, tasks)
         threads = self._read_threads(infos, loops, jobs, selection, tasks, interval.seconds)
+        self._remember_job_code(tasks, threads)
 
         requests = _request_snapshots(chosen, jobs, tasks, threads)
         others = [task for task in tasks if chosen.isdisjoint(task.work.requests)]
@@ -120,6 +122,7 @@ class Camera:
             groups=groups,
             other_tasks=others,
             resources=self._resources.resources(),
+            job_code=self._job_code,
             process_cpu_rate=self._kernel.process_cpu_rate,
             native_cpu_rate=self._kernel.native_cpu_rate,
         )
@@ -254,6 +257,16 @@ class Camera:
         return snapshot._replace(
             location=location, pool=pool, pool_slots=slots, waiting=waiting, holds=holds
         )
+
+    def _remember_job_code(
+        self, tasks: list[TaskSnapshot], threads: dict[int, ThreadSnapshot]
+    ) -> None:
+        for task in tasks:
+            thread = threads.get(task.thread or 0)
+            if not (thread and thread.scheduling.state == "wants_gil" and thread.location.in_app):
+                continue
+            if thread.location.stack != task.location.stack:  # Or else the job has not begun.
+                self._job_code[task.place] = thread.location
 
     def _with_references(
         self,

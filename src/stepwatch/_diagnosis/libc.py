@@ -13,11 +13,17 @@ AVAILABLE = sys.platform == "linux"
 
 MAX_OPEN_FILES = 24  # They count against the app's limit on descriptors.
 _FROM_THE_START = ctypes.c_long(0)
+_PR_SET_TIMERSLACK = 29
 
 
 @cache
 def libc() -> ctypes.PyDLL:
     return ctypes.PyDLL(None)
+
+
+@cache
+def _libc_without_gil() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def cpu_clock(native_id: int) -> int:
@@ -26,6 +32,17 @@ def cpu_clock(native_id: int) -> int:
     `time.pthread_getcpuclockid` can crash: if the thread has ended, or if gevent gave its ident.
     """
     return ~native_id << 3 | 6
+
+
+def make_timers_precise() -> None:
+    """Linux may otherwise end each of the calling thread's timed waits 50 microseconds late."""
+    if AVAILABLE:
+        libc().prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1000))
+
+
+def release_gil_briefly() -> None:
+    """Release the GIL and take it again, too soon for a thread that waits for it to wake up."""
+    _libc_without_gil().abs(0)
 
 
 class ProcFile:

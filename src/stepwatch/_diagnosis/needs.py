@@ -17,7 +17,7 @@ def own_share(shares: Shares) -> float:
 
 def gil_holders(snapshot: Snapshot) -> dict[int, float]:
     """Return the chance, for each thread, that it held the GIL when the sampler woke."""
-    if not snapshot.interval.gil_was_held:
+    if not snapshot.gil_was_held:
         return {}
     for state in ("wants_gil", "runnable"):  # It may have gone on into native code since.
         rates = {
@@ -93,7 +93,7 @@ def process_uses(snapshot: Snapshot, threads: Mapping[int, Shares]) -> dict[Use,
 
     return {
         Use("event_loop"): max(map(on_loop, snapshot.loops), default=0.0),
-        Use("gil"): float(snapshot.interval.gil_was_held),
+        Use("gil"): float(snapshot.gil_was_held),
         Use("cpu"): snapshot.process_cpu_rate,
         **_busy_pool_threads(snapshot),
     }

@@ -1,12 +1,12 @@
-"""Decides when the sampler wakes, and sees to it that it then gets the GIL in time."""
+"""Decides when the sampler wakes."""
 
 import random
-import sys
 import time
 from time import perf_counter
 
 from .._runtime.ballast import Ballast
 from .garbage import collections
+from .gil import SHORTEST_SECONDS, SwitchInterval
 from .libc import AVAILABLE
 from .pauses import pauses
 from .snapshot import SampleInterval
@@ -26,24 +26,13 @@ _EARLY_CPU_BUDGET, _EARLY_CPU_BUDGET_WHEN_BUSY, _BUSY_CPU_RATE = 0.06, 0.02, 0.7
 # Above this rate requests are too short to be sampled one by one, and throughput matters more.
 _HIGH_REQUEST_RATE, _CPU_BUDGET_AT_HIGH_RATE = 1000, 0.005
 
-_SHORT_SWITCH_SECONDS = 0.0005
-_SHORT_SWITCHES_LAST_SECONDS = 1.0
-_CONTENTION_LASTS_SECONDS = 2.0
-
 
 class Pacer:
     """Sleeps between snapshots. Make it and use it on the sampler's thread.
 
-    A thread that wakes gets the GIL after the switch interval, 5 ms by default, or sooner if the
-    holder does I/O. So code that runs for less than that is never seen, and the I/O after it is
-    blamed. Once that has happened, the switch interval is lowered during the next second's sleeps.
-    It is left alone while the app's own threads compete for the GIL, since it would affect them.
-
     Attributes:
         seconds: The mean length of the next sleeps.
     """
-
-    switch_seconds_to_restore: float | None = None
 
     def __init__(self, ballast: Ballast) -> None:
         self.seconds = MIN_INTERVAL_SECONDS
@@ -54,40 +43,34 @@ class Pacer:
         self._cpu_seconds = time.thread_time()
         self._process_seconds = time.process_time()
         self._snapshots = 0
-        self._missed_code_at = self._contention_at = float("-inf")
+        self._switch_interval = SwitchInterval()
 
     def sleep(self) -> SampleInterval:
         # The sleeps vary, so that snapshots cannot fall in step with the app's own rhythm.
         planned = self.seconds * self._random.uniform(0.7, 1.3)
-        switch_seconds, began, sleeps = sys.getswitchinterval(), perf_counter(), _times_asleep()
-        if is_lowered := (
-            self._contention_at + _CONTENTION_LASTS_SECONDS
-            < began
-            < self._missed_code_at + _SHORT_SWITCHES_LAST_SECONDS
-        ):
-            _lower_switch_interval()
+        began, sleeps = perf_counter(), _times_asleep()
         pauses.expect(planned, sleeps)
+        self._switch_interval.lower_if_needed(began)
         self._ballast.refill()
         time.sleep(planned)
-        # At once, or the thread that gave us the GIL would take it back in mid-snapshot.
-        restore_switch_interval()
+        self._switch_interval.restore()
         self._ballast.drop()
-        now = perf_counter()
-        gil_was_held = (sleeps_now := _times_asleep()) > sleeps + 1
+        now, sleeps_now = perf_counter(), _times_asleep()
         pauses.expect(0.0, sleeps_now)
-        is_early_release = _SHORT_SWITCH_SECONDS < now - began - planned < switch_seconds
-        if gil_was_held and is_early_release and not is_lowered:
-            self._missed_code_at = now
+        gil_wake_ups = max(sleeps_now - sleeps - 1, 0)
+        gil_wait_seconds = now - began - planned if gil_wake_ups else 0.0
+        self._switch_interval.note_wait(now, gil_wait_seconds, gil_wake_ups)
 
         seconds = max(now - self._woke_at - pauses.seconds_since(self._woke_at), planned)
         gc_totals = collections.seconds(now)
         gc_seconds = [max(a - b, 0.0) for a, b in zip(gc_totals, self._gc_totals, strict=True)]
         gc_shares = [each / max(seconds, sum(gc_seconds)) for each in gc_seconds]
         self._woke_at, self._gc_totals = now, gc_totals
-        return SampleInterval(now, seconds, planned, gc_shares, gil_was_held)
+        is_shortest = self._switch_interval.lowered_to == SHORTEST_SECONDS
+        return SampleInterval(now, seconds, planned, gc_shares, gil_wait_seconds, is_shortest)
 
     def note_contention(self) -> None:
-        self._contention_at = self._woke_at
+        self._switch_interval.contention_at = self._woke_at
 
     def keep_to_budget(self, interval: SampleInterval, new_requests: int) -> None:
         """Move the length of the sleeps toward what the latest snapshot's cost allows."""
@@ -111,16 +94,3 @@ class Pacer:
 def _times_asleep() -> int:
     """Return this thread's voluntary context switches. A wait for the GIL is one, as a sleep is."""
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if AVAILABLE else 0
-
-
-def _lower_switch_interval() -> None:
-    if (before := sys.getswitchinterval()) > _SHORT_SWITCH_SECONDS:
-        Pacer.switch_seconds_to_restore = before
-        sys.setswitchinterval(_SHORT_SWITCH_SECONDS)
-
-
-def restore_switch_interval() -> None:
-    """Undo the lowering, unless the app has set an interval of its own since."""
-    before, Pacer.switch_seconds_to_restore = Pacer.switch_seconds_to_restore, None
-    if before and abs(sys.getswitchinterval() - _SHORT_SWITCH_SECONDS) < 2e-6:
-        sys.setswitchinterval(before + 1e-7)  # Python rounds it down to a microsecond.

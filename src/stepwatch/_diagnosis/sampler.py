@@ -13,9 +13,10 @@ from .._runtime import in_forked_child, try_start_thread
 from .._runtime.ballast import Ballast
 from .camera import Camera
 from .classify import LoopHold, classify
+from .gil import SwitchInterval
 from .loops import IDLE_AFTER_SECONDS, forget_closed_loops
 from .owners import ThreadWork, profile_of
-from .pacing import MIN_INTERVAL_SECONDS, Pacer, restore_switch_interval
+from .pacing import MIN_INTERVAL_SECONDS, Pacer
 from .pauses import pauses
 from .profile import Blame, Profile, Shares
 from .snapshot import SampleInterval, Work
@@ -69,7 +70,7 @@ class Sampler:
         in_forked_child(self._reset)
 
     def _reset(self) -> None:
-        restore_switch_interval()
+        SwitchInterval.restore()
         pauses.stop()
         self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         self.new_requests = 0

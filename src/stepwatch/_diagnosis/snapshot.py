@@ -123,6 +123,11 @@ class TaskSnapshot(NamedTuple):
     holds: frozenset[Site] = frozenset()
     refers_to: frozenset[int] = frozenset()
 
+    @property
+    def place(self) -> object:
+        """Equal for tasks that wait in the same way at the same line of one route."""
+        return self.work.route, self.location.frame, self.coroutines
+
 
 class RequestSnapshot(NamedTuple):
     """One request in flight.
@@ -148,14 +153,16 @@ class SampleInterval(NamedTuple):
         seconds: Without any time for which the process was paused.
         planned_seconds: How long the sampler meant to sleep.
         gc_shares: The share of `seconds` that the garbage collector took, by generation.
-        gil_was_held: Whether the sampler had to wait for the GIL when it woke.
+        gil_wait_seconds: How late the sampler was, if it went back to sleep to wait for the GIL.
+        asked_for_gil_at_once: The switch interval was so short that it may not have had to sleep.
     """
 
     end: float
     seconds: float
     planned_seconds: float
     gc_shares: Sequence[float] = (0.0, 0.0, 0.0)
-    gil_was_held: bool = False
+    gil_wait_seconds: float = 0.0
+    asked_for_gil_at_once: bool = False
 
 
 class Snapshot(NamedTuple):
@@ -165,6 +172,7 @@ class Snapshot(NamedTuple):
         groups: With many requests in flight, each snapshot has one of this many groups of them.
         threads: Those that work for these requests, or that may be holding them up.
         other_tasks: Tasks of no request or of another group, which may be holding these up.
+        job_code: By the `place` at which tasks await jobs on threads, where one last held the GIL.
         process_cpu_rate: The CPU seconds a second of all threads.
         native_cpu_rate: Those of the threads that are not Python's, such as torch's.
     """
@@ -176,5 +184,13 @@ class Snapshot(NamedTuple):
     groups: int = 1
     other_tasks: Sequence[TaskSnapshot] = ()
     resources: Mapping[Site, ResourceRecord] = {}
+    job_code: Mapping[object, Location] = {}
     process_cpu_rate: float = 0.0
     native_cpu_rate: float = 0.0
+
+    @property
+    def gil_was_held(self) -> bool:
+        """Whether another thread held the GIL when the sampler woke."""
+        states = (thread.scheduling.state for thread in self.threads.values())
+        took_it = self.interval.asked_for_gil_at_once and "wants_gil" in states
+        return self.interval.gil_wait_seconds > 0 or took_it

@@ -2,7 +2,14 @@
 
 from .garbage import LONG_PAUSE_SECONDS
 from .profile import Blame, Shares, scaled
-from .snapshot import BUSY_CPU_RATE, Scheduling, Snapshot, TaskSnapshot, ThreadSnapshot
+from .snapshot import (
+    BUSY_CPU_RATE,
+    SampleInterval,
+    Scheduling,
+    Snapshot,
+    TaskSnapshot,
+    ThreadSnapshot,
+)
 
 
 def threads_contend(snapshot: Snapshot) -> bool:
@@ -10,11 +17,12 @@ def threads_contend(snapshot: Snapshot) -> bool:
     working = 0
     for ident, thread in snapshot.threads.items():
         if thread.scheduling.state == "wants_gil":
+            is_busy = thread.scheduling.cpu_rate > 4 * BUSY_CPU_RATE
             if ident in snapshot.loops:  # It also wants the GIL briefly, to hand a job over.
-                working += thread.location.in_app
+                working += thread.location.in_app or is_busy
             elif thread.work.requests or thread.pool:
                 working += 1
-            elif thread.location.in_app and thread.scheduling.cpu_rate > 4 * BUSY_CPU_RATE:
+            elif thread.location.in_app and is_busy:
                 return True
     return working > 1
 
@@ -42,6 +50,11 @@ def thread_shares(snapshot: Snapshot, ident: int) -> Shares:
             or not scheduling.has_run
         ):
             return shares
+    return with_collections(shares, interval)
+
+
+def with_collections(shares: Shares, interval: SampleInterval) -> Shares:
+    """Give the garbage collector its share of the time of code that needs the GIL."""
     if not (gc_share := sum(interval.gc_shares)):
         return shares
     pauses = [(Blame("gc", generation=n), share) for n, share in enumerate(interval.gc_shares)]
@@ -64,7 +77,7 @@ def _gil_shares(snapshot: Snapshot, ident: int) -> Shares:
         and each.scheduling.state == "wants_gil"
         and each.scheduling.cpu_rate > BUSY_CPU_RATE
     ]
-    if not (rivals and snapshot.interval.gil_was_held):  # Then it waits only for the sampler.
+    if not (rivals and snapshot.gil_was_held):  # Then it waits only for the sampler.
         return _runnable_shares(thread, 1.0)
     own_rate = thread.scheduling.cpu_rate
     own_share = own_rate / (own_rate + sum(each.scheduling.cpu_rate for each in rivals))

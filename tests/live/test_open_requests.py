@@ -91,21 +91,19 @@ def test_a_stream_is_stuck_only_once_it_stops_sending(pipeline, watched, clock):
 
 
 @pytest.mark.parametrize(
-    ("change", "expected"),
+    ("facts", "expected"),
     [
-        (lambda request: None, 0),
-        (lambda request: setattr(request, "status", None), 600),
-        (lambda request: setattr(request, "inference", True), 600),
-        (lambda request: setattr(request, "first_step_at", 0.0), 600),
+        pytest.param({}, 0, id="a feed of events"),
+        pytest.param({"inference": True, "method": "GET"}, 0, id="a feed under the launcher"),
+        pytest.param({"status": None}, 600, id="no reply yet"),
+        pytest.param({"inference": True, "method": "POST"}, 600, id="an inference route"),
+        pytest.param({"first_step_at": 0.0}, 600, id="a step"),
     ],
-    ids=["a feed of events", "no reply yet", "an inference route", "a step"],
 )
-def test_only_a_models_stream_raises_the_gauge_by_idling(
-    pipeline, watched, clock, change, expected
-):
+def test_only_a_models_stream_raises_the_gauge_by_idling(pipeline, watched, clock, facts, expected):
     request = begin(pipeline)
-    request.status = 200
-    change(request)
+    for name, value in {"status": 200, **facts}.items():
+        setattr(request, name, value)
     watched.look()
     clock.advance(600)
     assert watched.look() == expected

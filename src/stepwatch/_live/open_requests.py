@@ -183,7 +183,8 @@ def _started_at(request: Request, now: float) -> float:
 
 def _may_idle(request: Request) -> bool:
     """Tell whether it is a stream that does no model's work, such as a feed of events."""
-    return bool(request.status) and not request.inference and request.first_step_at is None
+    is_a_feed = not request.inference or request.method == "GET"  # The launcher counts any route.
+    return bool(request.status) and is_a_feed and request.first_step_at is None
 
 
 def _seconds_until_stuck(request: Request, usual: float | None, blame: Blame) -> float:

@@ -80,8 +80,15 @@ def test_sampled_requests_stand_for_the_others_and_a_pause_is_no_traffic(model):
 
 def test_the_cpu_clock_counts_what_the_samples_miss(model):
     rates = {"requests_per_second": 500, "cpu_rate": 0.53, "loop_cpu_rate": 0.51}
-    lines = steady([cause("running", 0.2)], [need("event_loop", 0.2)], 500, **rates)
+    needs = [need("event_loop", 0.2), need("cpu", 0.2)]
+    lines = steady([cause("running", 0.2)], needs, 500, **rates)
     assert model(lines)["capacity"]["max_requests_per_second"] == approx(1000)
+
+
+def test_the_loop_needs_its_cpu_time_on_top_of_a_blocking_call(model):
+    rates = {"requests_per_second": 10, "cpu_rate": 0.05, "loop_cpu_rate": 0.04}
+    lines = steady([cause("blocked", 20, **FORWARD)], [need("event_loop", 20)], 10, **rates)
+    assert model(lines)["capacity"]["max_requests_per_second"] == approx(1 / 0.023)
 
 
 def test_two_models_share_the_server_at_todays_mix(report, save):
@@ -204,9 +211,11 @@ def test_fewer_chunks_are_advised_only_if_the_cpu_clock_agrees(model, cpu_ms, ra
 
 
 def test_threads_that_fight_over_the_gil_get_workers_while_a_core_is_free(model):
-    causes = [cause("gil", 280, **FORWARD), cause("running", 40, **FORWARD)]
-    found = model(steady(causes, [need("gil", 24), need("cpu", 42)], 25))
-    assert found["capacity"]["max_requests_per_second"] == about(25 / (280 / 320))
+    causes = [cause("gil", 200, **FORWARD), cause("running", 120, **FORWARD)]
+    rates = {"requests_per_second": 25, "cpu_rate": 1.08, "loop_cpu_rate": 0.1}
+    found = model(steady(causes, [need("gil", 24), need("cpu", 27)], 25, **rates))
+    assert found["capacity"]["limit"]["function"] == "forward"
+    assert found["capacity"]["max_requests_per_second"] == about(27 / 24 / 0.042)
     assert fixes(found) == [("add_workers", about(2 / 0.042))]
 
 

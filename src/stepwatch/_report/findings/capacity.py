@@ -5,7 +5,7 @@ The smallest of those is the capacity. docs/internals/capacity.md has the method
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
@@ -88,11 +88,6 @@ def capacity_of(traffic: Traffic, target: LatencyTarget | None = None) -> Capaci
     if (load := traffic.load) is None or not traffic.requests:
         return None
     bound = _bound(load)
-    if bound and bound.resource == GIL:
-        # Threads that fight over the GIL lose time that no sample counts as a need of it. Without
-        # that time, the cores would seem to be nearly as scarce, and more workers no help.
-        seconds = load.demand.setup.workers / bound.rate
-        load = replace(load, demand=load.demand.with_total(GIL, seconds))
     code = next(iter(load.demand.by_function(bound.resource)), None) if bound else None
     meeting = target and bound and _meet(target, traffic, QueueModel(load, *bound))
     return Capacity(load, traffic.load_share, bound, code, meeting)

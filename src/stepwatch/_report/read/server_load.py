@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..model.causes import STALL_SECONDS, CauseBreakdown
 from ..model.idle import idle_seconds, pauses
-from ..model.needs import CPU, EVENT_LOOP, Demand, ServerLoad, ServerSetup
+from ..model.needs import CPU, EVENT_LOOP, GIL, Demand, ServerLoad, ServerSetup
 from ..model.request import (
     APP_SECONDS,
     CPU_RATE,
@@ -29,7 +29,7 @@ _MIN_BACKLOG_GROWTH = 0.03  # Latency rises by this much a second if arrivals ex
 _MAX_WAIT_SHARE_IN_OWN_TIMES = 0.3
 _OWN_TIMES = 2000
 # An idle worker's timers and its sampler take about this much of a core. A CPU clock is used only
-# where it shows five times as much, and the samples elsewhere.
+# where the resource is five times as busy, and the samples elsewhere.
 _IDLE_LOOP_RATE, _IDLE_CPU_RATE = 0.01, 0.03
 
 
@@ -196,18 +196,27 @@ def _setup(table: RequestTable, workers_seen: int) -> ServerSetup:
 
 def _with_cpu_clocks(demand: Demand, table: RequestTable) -> Demand:
     """Correct the samples, which miss very short work and the server's own, by the CPU clocks."""
-    rates = table.column(_MEASURE, WORKER_RATE)
-    for resource, measure, idle in (
-        (EVENT_LOOP, LOOP_CPU_RATE, _IDLE_LOOP_RATE),
-        (CPU, CPU_RATE, _IDLE_CPU_RATE),
-    ):
-        cpu_rates = table.column(_MEASURE, measure)
-        sampled = demand.by_resource().get(resource, 0.0)
-        each = _median(np.maximum(cpu_rates - idle, idle / 10) / rates)
-        if each and (not sampled or (_median(cpu_rates) or 0.0) > 5 * idle):
-            # A blocking call holds the loop without using its CPU time.
-            demand = demand.with_total(resource, each if resource == CPU else max(each, sampled))
+    sampled = demand.by_resource()
+    on_loop, on_cores = sampled.get(EVENT_LOOP, 0.0), sampled.get(CPU, 0.0)
+    if seconds := _clock_seconds(table, LOOP_CPU_RATE, _IDLE_LOOP_RATE, on_loop):
+        # A blocking call holds the loop without using its CPU time.
+        functions = demand.by_function(EVENT_LOOP).items()
+        blocked = sum(max(each - demand.of_function(CPU, code), 0.0) for code, each in functions)
+        demand = demand.with_total(EVENT_LOOP, max(seconds + blocked, on_loop))
+    if seconds := _clock_seconds(table, CPU_RATE, _IDLE_CPU_RATE, on_cores):
+        demand = demand.with_total(CPU, seconds)
+        if on_cores:  # Threads that fight over the GIL use much CPU time that no sample sees.
+            demand = demand.with_total(GIL, seconds * min(sampled.get(GIL, 0.0) / on_cores, 1.0))
     return demand
+
+
+def _clock_seconds(table: RequestTable, clock: str, idle: float, sampled: float) -> float | None:
+    """Return a clock's CPU time for each request, or None if the samples are more precise."""
+    rates, cpu_rates = table.column(_MEASURE, WORKER_RATE), table.column(_MEASURE, clock)
+    busy_share = max(_median(cpu_rates) or 0.0, sampled * (_median(rates) or 0.0))
+    if sampled and busy_share <= 5 * idle:
+        return None
+    return _median(np.maximum(cpu_rates - idle, idle / 10) / rates)
 
 
 def _median(values: Floats) -> float | None:

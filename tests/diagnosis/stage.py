@@ -39,12 +39,14 @@ class Stage:
         cleanup: Unwound once all requests have ended.
         blames: The largest cause of each request, as it was last seen.
         snapshot: The latest.
+        gil_wait_seconds: How long the camera is told that it has waited for the GIL.
         resources: The kind, the size and the text of the waiting line of each known resource.
     """
 
     def __init__(self):
         self.api, self.cleanup = FastAPI(), AsyncExitStack()
         self.blames, self.resources, self.snapshot = {}, set(), None
+        self.gil_wait_seconds = 0.0
         self._app = instrument(self._call_api, exporters=[])
         self._camera = Camera(sampler.thread_work, {get_recorder(self._app)._pipeline})
         self._camera_thread = ThreadPoolExecutor(1, "stepwatch-camera")
@@ -98,7 +100,10 @@ class Stage:
         return [each for each in self.blames.values() if each.cause == cause]
 
     def _look(self):
-        self.snapshot = snapshot = self._camera.take(SampleInterval(perf_counter(), 0.01, 0.01))
+        interval = SampleInterval(
+            perf_counter(), 0.01, 0.01, gil_wait_seconds=self.gil_wait_seconds
+        )
+        self.snapshot = snapshot = self._camera.take(interval)
         for request, charge in classify(snapshot).charges.items():
             self.blames[request] = max(charge.shares, key=lambda share: share[1])[0]
         self.resources = {

@@ -9,6 +9,7 @@ from stepwatch._diagnosis.classify import classify
 from stepwatch._diagnosis.frames import Location
 from stepwatch._diagnosis.profile import Profile
 from stepwatch._diagnosis.snapshot import (
+    JobCode,
     LoopSnapshot,
     RequestSnapshot,
     SampleInterval,
@@ -295,7 +296,9 @@ def test_a_thread_that_gave_up_the_gil_at_once_still_needed_it(state, needs_gil)
 
 def after_a_job(waiter, gil_wait_seconds=0.003, **more):
     interval = SampleInterval(1.0, 0.01, 0.01, gil_wait_seconds=gil_wait_seconds)
-    job_code = {task("endpoint", coroutines=("to_thread",)).place: at("model")}
+    job_code = {
+        task("endpoint", coroutines=("to_thread",)).await_site: JobCode("encode", at("model"))
+    }
     return snapshot(tasks=[waiter], whole={"interval": interval, "job_code": job_code}, **more)
 
 
@@ -304,6 +307,7 @@ def test_a_job_that_ended_while_the_sampler_waited_for_the_gil_was_running(wait)
     taken = after_a_job(task("endpoint", wait, coroutines=("to_thread",)))
     assert causes(taken) == {("running", "model"): 1}
     assert needs(taken) == {("cpu", None, "model"): 1, ("gil", None, "model"): 1}
+    assert classify(taken).charges["ours"].during == "encode"
 
 
 @pytest.mark.parametrize(
@@ -320,6 +324,13 @@ def test_a_job_that_ended_while_the_sampler_waited_for_the_gil_was_running(wait)
 def test_no_job_is_blamed_for_the_gil_unless_only_it_can_have_held_it(coroutine, more):
     taken = after_a_job(task("endpoint", coroutines=(coroutine,)), **more)
     assert causes(taken) == {("awaiting", "endpoint"): 1}
+
+
+def test_a_job_needs_anyios_slot_while_it_is_handed_over_too():
+    handing_over = task("endpoint", anyio_slots=2)
+    assert needs(snapshot(tasks=[handing_over])) == {("thread_pool", 2, "endpoint"): 1}
+    worker = thread("asleep", "f", pool="anyio")._replace(pool_slots=2)
+    assert needs(on_worker(worker, tasks=[handing_over])) == {("thread_pool", 2, "f"): 1}
 
 
 def test_a_request_that_fans_out_needs_a_slot_for_each_of_its_tasks():

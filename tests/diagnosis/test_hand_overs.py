@@ -46,11 +46,11 @@ async def test_the_code_of_a_job_that_holds_the_gil_is_remembered(stage, run):
     async def endpoint():
         await run(compute)
 
-    deadline = monotonic() + 30
+    deadline, stage.gil_wait_seconds = monotonic() + 30, 0.005
     stage.request(endpoint)
     await stage.shows({("blocked", "compute"): 1})
     [request] = stage.snapshot.requests.values()
-    assert stage.snapshot.job_code[request.tasks[0].place].frame.function == "compute"
+    assert stage.snapshot.job_code[request.tasks[0].await_site].location.frame.function == "compute"
 
 
 async def test_generated_code_is_not_the_apps_own(stage):

@@ -17,6 +17,7 @@ from .loops import LoopMonitor, monitors
 from .owners import ThreadWork, work_of
 from .resources import KnownResources
 from .snapshot import (
+    JobCode,
     LoopSnapshot,
     RequestSnapshot,
     SampleInterval,
@@ -74,7 +75,7 @@ class Camera:
         self._resources = KnownResources(self._locator)
         self._tasks = TaskReader(self._locator, self._resources)
         self._ids_within_reach: dict[int, frozenset[int]] = {}  # By a thread's native id.
-        self._job_code: dict[object, Location] = {}
+        self._job_code: dict[object, JobCode] = {}
         self._looks_around = False
         self._count = 0
         self.restart()
@@ -99,7 +100,8 @@ class Camera:
         tasks = self._tasks.read(chosen.union(oldest), background, jobs.thread_of_future)
         jobs.add_anyio_jobs(infos, tasks)
         threads = self._read_threads(infos, loops, jobs, selection, tasks, interval.seconds)
-        self._remember_job_code(tasks, threads)
+        if interval.gil_wait_seconds:
+            self._remember_job_code(tasks, threads)
 
         requests = _request_snapshots(chosen, jobs, tasks, threads)
         others = [task for task in tasks if chosen.isdisjoint(task.work.requests)]
@@ -248,7 +250,7 @@ class Camera:
         slots = info.pool_slots if info else None
         if task and pool:
             location = _with_caller(location, task.location)
-            slots = slots or self._tasks.anyio_slots(task)
+            slots = slots or task.anyio_slots
         waiting, holds = Waiting(), self._resources.held_in(stack)
         # A thread of no request's that is at a lock's line may be a waiter too, and no holder.
         if _is_asleep(snapshot.scheduling) and (snapshot.work.requests or holds):
@@ -266,7 +268,7 @@ class Camera:
             if not (thread and thread.scheduling.state == "wants_gil" and thread.location.in_app):
                 continue
             if thread.location.stack != task.location.stack:  # Or else the job has not begun.
-                self._job_code[task.place] = thread.location
+                self._job_code[task.await_site] = JobCode(thread.work.step, thread.location)
 
     def _with_references(
         self,

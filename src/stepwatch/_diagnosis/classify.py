@@ -5,13 +5,13 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from . import needs
-from .frames import Location
-from .gil import SHORT_SECONDS
+from .gil import MIN_MISSED_SECONDS
 from .holders import Producer, contention_shares, producers
 from .internals import ANYIO_POOL, ANYIO_THREAD_CALL, WAITS_FOR_TASKS, waits_for_anyio_thread
 from .libraries import OVERHEAD
 from .profile import Blame, Charge, Shares, Use, Uses, scaled
 from .snapshot import (
+    JobCode,
     Pool,
     RequestSnapshot,
     Snapshot,
@@ -175,10 +175,10 @@ def _charge(
     assert task is not None
     if task.waiting.site and not request.in_declared_wait:
         return Charge(work.step, seconds, contention_shares(snapshot, task.waiting.site))
-    if code := _job_that_has_just_ended(snapshot, task):
-        shares = with_collections([(Blame("running", work.step, work.route, code), 1.0)], interval)
-        uses = [(Use(kind, location=code), 1.0) for kind in ("cpu", "gil")]
-        return Charge(work.step, seconds, shares, uses=uses)
+    if code := _missed_job_code(snapshot, task):
+        running = [(Blame("running", code.step, work.route, code.location), 1.0)]
+        uses = [(Use(kind, location=code.location), 1.0) for kind in ("cpu", "gil")]
+        return Charge(code.step, seconds, with_collections(running, interval), uses=uses)
     own = code_on(task, "queue" if request.in_declared_wait else "awaiting")
     if task.waiting.is_for_apps_future and not request.in_declared_wait:
         own = own._replace(location=own.location._replace(activity="future"))
@@ -200,13 +200,13 @@ def _charge(
     )
 
 
-def _job_that_has_just_ended(snapshot: Snapshot, task: TaskSnapshot) -> Location | None:
+def _missed_job_code(snapshot: Snapshot, task: TaskSnapshot) -> JobCode | None:
     """Return the code that a task's job was running when the sampler woke, if that can be told.
 
     A job that holds the GIL often ends before the sampler gets it. The snapshot then shows a task
     at a line that hands jobs over, with no job, and no other code that can have held the GIL.
     """
-    if snapshot.interval.gil_wait_seconds < SHORT_SECONDS:
+    if snapshot.interval.gil_wait_seconds < MIN_MISSED_SECONDS:
         return None
     if not snapshot.loops[task.loop].is_polling or any(
         thread.scheduling.state == "wants_gil" and thread.location.in_app
@@ -214,7 +214,7 @@ def _job_that_has_just_ended(snapshot: Snapshot, task: TaskSnapshot) -> Location
         if ident != task.loop
     ):
         return None
-    return snapshot.job_code.get(task.place)
+    return snapshot.job_code.get(task.await_site)
 
 
 def _charge_for_producer(

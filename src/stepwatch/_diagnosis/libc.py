@@ -14,16 +14,12 @@ AVAILABLE = sys.platform == "linux"
 MAX_OPEN_FILES = 24  # They count against the app's limit on descriptors.
 _FROM_THE_START = ctypes.c_long(0)
 _PR_SET_TIMERSLACK = 29
+_trivial_call_without_gil = ctypes.CDLL(None).abs if AVAILABLE else None
 
 
 @cache
 def libc() -> ctypes.PyDLL:
     return ctypes.PyDLL(None)
-
-
-@cache
-def _libc_without_gil() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def cpu_clock(native_id: int) -> int:
@@ -41,8 +37,9 @@ def make_timers_precise() -> None:
 
 
 def release_gil_briefly() -> None:
-    """Release the GIL and take it again, too soon for a thread that waits for it to wake up."""
-    _libc_without_gil().abs(0)
+    """Release the GIL and take it again, usually before a thread that waits for it is awake."""
+    if _trivial_call_without_gil:
+        _trivial_call_without_gil(0)
 
 
 class ProcFile:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from .internals import ANYIO_POOL
 from .profile import Shares, Use, Uses
 from .snapshot import BUSY_CPU_RATE, Pool, RequestSnapshot, Snapshot, TaskSnapshot, ThreadSnapshot
 
@@ -63,6 +64,12 @@ def request_uses(
         for ident in request.threads
         for use, amount in threads[ident]
     ]
+    if not request.threads:  # A job has anyio's slot from before it starts until after it ends.
+        uses += [
+            (Use("thread_pool", ANYIO_POOL, task.anyio_slots, task.location), own_share(shares))
+            for task in request.tasks
+            if task.anyio_slots
+        ]
     parts: list[TaskSnapshot | ThreadSnapshot] = [
         *request.tasks,
         *(snapshot.threads[ident] for ident in request.threads),

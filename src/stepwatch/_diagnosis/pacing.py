@@ -6,7 +6,7 @@ from time import perf_counter
 
 from .._runtime.ballast import Ballast
 from .garbage import collections
-from .gil import SHORTEST_SECONDS, SwitchInterval
+from .gil import SwitchInterval, restore_switch_interval
 from .libc import AVAILABLE
 from .pauses import pauses
 from .snapshot import SampleInterval
@@ -53,7 +53,7 @@ class Pacer:
         self._switch_interval.lower_if_needed(began)
         self._ballast.refill()
         time.sleep(planned)
-        self._switch_interval.restore()
+        restore_switch_interval()
         self._ballast.drop()
         now, sleeps_now = perf_counter(), _times_asleep()
         pauses.expect(0.0, sleeps_now)
@@ -66,7 +66,7 @@ class Pacer:
         gc_seconds = [max(a - b, 0.0) for a, b in zip(gc_totals, self._gc_totals, strict=True)]
         gc_shares = [each / max(seconds, sum(gc_seconds)) for each in gc_seconds]
         self._woke_at, self._gc_totals = now, gc_totals
-        is_shortest = self._switch_interval.lowered_to == SHORTEST_SECONDS
+        is_shortest = self._switch_interval.is_shortest
         return SampleInterval(now, seconds, planned, gc_shares, gil_wait_seconds, is_shortest)
 
     def note_contention(self) -> None:

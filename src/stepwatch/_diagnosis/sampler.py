@@ -13,7 +13,8 @@ from .._runtime import in_forked_child, try_start_thread
 from .._runtime.ballast import Ballast
 from .camera import Camera
 from .classify import LoopHold, classify
-from .gil import SwitchInterval
+from .gil import restore_switch_interval
+from .libc import make_timers_precise
 from .loops import IDLE_AFTER_SECONDS, forget_closed_loops
 from .owners import ThreadWork, profile_of
 from .pacing import MIN_INTERVAL_SECONDS, Pacer
@@ -70,7 +71,7 @@ class Sampler:
         in_forked_child(self._reset)
 
     def _reset(self) -> None:
-        SwitchInterval.restore()
+        restore_switch_interval()
         pauses.stop()
         self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         self.new_requests = 0
@@ -92,6 +93,7 @@ class Sampler:
             self._thread_started.release()
 
     def _run(self) -> None:
+        make_timers_precise()
         ballast, camera = Ballast(), Camera(self.thread_work, self.pipelines)
         while True:
             ballast.refill()

@@ -107,6 +107,7 @@ class TaskSnapshot(NamedTuple):
         awaits_tasks: It awaits another task, or `asyncio.gather`.
         timer_overdue: For a sleep, the seconds since it should have ended. Negative until then.
         thread: The ident of the pool's thread that was given its job.
+        anyio_slots: The size of the limiter of which it has a slot, to run a job on a thread.
         holds: As for a thread.
         refers_to: Those of the snapshot's awaited objects that are in its variables.
     """
@@ -119,12 +120,13 @@ class TaskSnapshot(NamedTuple):
     awaits_tasks: bool = False
     timer_overdue: float | None = None
     thread: int | None = None
+    anyio_slots: int | None = None
     waiting: Waiting = Waiting()
     holds: frozenset[Site] = frozenset()
     refers_to: frozenset[int] = frozenset()
 
     @property
-    def place(self) -> object:
+    def await_site(self) -> object:
         """Equal for tasks that wait in the same way at the same line of one route."""
         return self.work.route, self.location.frame, self.coroutines
 
@@ -143,6 +145,11 @@ class RequestSnapshot(NamedTuple):
     threads: Sequence[int] = ()
     queued_in: Sequence[tuple[Pool, Work]] = ()
     in_declared_wait: bool = False
+
+
+class JobCode(NamedTuple):
+    step: str | None
+    location: Location
 
 
 class SampleInterval(NamedTuple):
@@ -172,7 +179,8 @@ class Snapshot(NamedTuple):
         groups: With many requests in flight, each snapshot has one of this many groups of them.
         threads: Those that work for these requests, or that may be holding them up.
         other_tasks: Tasks of no request or of another group, which may be holding these up.
-        job_code: By the `place` at which tasks await jobs on threads, where one last held the GIL.
+        job_code: For each `await_site` that hands jobs to threads, the code in which such a job was
+            last seen holding the GIL.
         process_cpu_rate: The CPU seconds a second of all threads.
         native_cpu_rate: Those of the threads that are not Python's, such as torch's.
     """
@@ -184,7 +192,7 @@ class Snapshot(NamedTuple):
     groups: int = 1
     other_tasks: Sequence[TaskSnapshot] = ()
     resources: Mapping[Site, ResourceRecord] = {}
-    job_code: Mapping[object, Location] = {}
+    job_code: Mapping[object, JobCode] = {}
     process_cpu_rate: float = 0.0
     native_cpu_rate: float = 0.0
 

@@ -9,7 +9,7 @@ from .._capture.batches import requests_of
 from .._capture.request import Request
 from . import internals
 from .frames import Location, Locator
-from .internals import WAITS_FOR_TASKS, Innermost, TaskReference, Wait
+from .internals import ANYIO_THREAD_CALL, WAITS_FOR_TASKS, Innermost, TaskReference, Wait
 from .loops import monitors
 from .owners import work_of
 from .resources import KnownResources
@@ -100,13 +100,6 @@ class TaskReader:
             self._involved.add(reference)
         return task._replace(refers_to=refers_to)
 
-    def anyio_slots(self, task: TaskSnapshot) -> int | None:
-        """Return the size of the limiter under which a task has one of anyio's threads."""
-        if task.wait and (slots := self._waits[self._by_future[id(task.wait)]].wait.anyio_slots):
-            return slots
-        limiter = getattr(monitors.get(task.loop), "thread_limiter", None)
-        return limiter.total_tokens if limiter and type(limiter.total_tokens) is int else None
-
     def _tasks_of(self, owners: set[Any]) -> Iterator[tuple[TaskReference, Work]]:
         everything = zip(self._tasks, self._innermosts, self._owners, strict=True)
         return (
@@ -180,6 +173,17 @@ class TaskReader:
             awaits_tasks=wait.is_for_tasks,
             timer_overdue=None if due_at is None else loop.time - due_at,
             thread=thread,
+            anyio_slots=_anyio_slots(known, loop),
             waiting=waiting,
             holds=holds,
         )
+
+
+def _anyio_slots(known: _KnownWait, loop: RunningLoop) -> int | None:
+    if ANYIO_THREAD_CALL not in known.coroutines or internals.waits_for_anyio_thread(
+        known.coroutines
+    ):
+        return None
+    limiter = getattr(monitors.get(loop.thread), "thread_limiter", None)
+    default = limiter.total_tokens if limiter and type(limiter.total_tokens) is int else None
+    return known.wait.anyio_slots or default

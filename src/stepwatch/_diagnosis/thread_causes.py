@@ -22,7 +22,7 @@ def threads_contend(snapshot: Snapshot) -> bool:
                 working += thread.location.in_app or is_busy
             elif thread.work.requests or thread.pool:
                 working += 1
-            elif thread.location.in_app and is_busy:
+            elif is_busy and thread.location.activity != "framework":
                 return True
     return working > 1
 

@@ -315,15 +315,25 @@ def test_a_job_that_ended_while_the_sampler_waited_for_the_gil_was_running(wait)
     [
         pytest.param("read", {}, id="another wait at that line"),
         pytest.param("to_thread", {"gil_wait_seconds": 0.0}, id="the GIL was free"),
-        pytest.param("to_thread", {"loop": LoopSnapshot()}, id="the loop had it"),
-        pytest.param(
-            "to_thread", {"threads": {OTHER: thread("wants_gil", "hog")}}, id="a thread had it"
-        ),
     ],
 )
 def test_no_job_is_blamed_for_the_gil_unless_only_it_can_have_held_it(coroutine, more):
     taken = after_a_job(task("endpoint", coroutines=(coroutine,)), **more)
     assert causes(taken) == {("awaiting", "endpoint"): 1}
+
+
+@pytest.mark.parametrize(
+    ("holder", "expected"),
+    [
+        ({"loop": HELD, "threads": BLOCKER}, ("event_loop", "forward")),
+        ({"threads": {OTHER: thread("wants_gil", "hog", THEIRS)}}, ("gil", "hog")),
+    ],
+)
+@pytest.mark.parametrize(
+    "waiter", [task("endpoint", coroutines=("to_thread",)), task("view", awaits_a_job=True)]
+)
+def test_a_hop_to_or_from_a_thread_waits_for_the_loop_and_the_gil(waiter, holder, expected):
+    assert causes(after_a_job(waiter, **holder)) == {expected: 1}
 
 
 def test_a_job_needs_anyios_slot_while_it_is_handed_over_too():

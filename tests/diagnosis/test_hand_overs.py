@@ -9,6 +9,7 @@ from time import monotonic
 import anyio
 import httpx
 import pytest
+from asgiref.sync import sync_to_async
 from diagnosis.stage import ON_LINUX, hold
 from fastapi.responses import StreamingResponse
 
@@ -51,6 +52,35 @@ async def test_the_code_of_a_job_that_holds_the_gil_is_remembered(stage, run):
     await stage.shows({("blocked", "compute"): 1})
     [request] = stage.snapshot.requests.values()
     assert stage.snapshot.job_code[request.tasks[0].await_site].location.frame.function == "compute"
+
+
+@pytest.mark.parametrize("run", [*POOLS, lambda job: sync_to_async(job, thread_sensitive=False)()])
+async def test_each_librarys_call_to_a_thread_is_known(stage, run):
+    def job():
+        stage.block()
+
+    async def endpoint():
+        await run(job)
+
+    stage.request(endpoint)
+    await stage.shows({("blocked", "job"): 1})
+    [request] = stage.snapshot.requests.values()
+    assert [task.awaits_a_job for task in request.tasks].count(True) == 1
+
+
+@pytest.mark.parametrize(("is_shared", "slots"), [(True, 3), (False, None)])
+async def test_an_executor_that_is_made_for_one_request_is_no_limit(stage, is_shared, slots):
+    async def endpoint():
+        await asyncio.get_running_loop().run_in_executor(executor, stage.block)
+
+    executor = stage.cleanup.enter_context(ThreadPoolExecutor(3))
+    if is_shared:
+        executor.submit(int).result()
+        await stage.shows({})
+    stage.request(endpoint)
+    await stage.shows({("blocked", "endpoint"): 1})
+    [request] = stage.snapshot.requests.values()
+    assert [stage.snapshot.threads[each].pool_slots for each in request.threads] == [slots]
 
 
 async def test_generated_code_is_not_the_apps_own(stage):

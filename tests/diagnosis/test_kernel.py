@@ -4,6 +4,7 @@ import os
 import struct
 
 import pytest
+from diagnosis.stage import ON_LINUX
 
 from stepwatch._diagnosis import host
 from stepwatch._diagnosis.arrival import idle_seconds
@@ -75,3 +76,9 @@ def test_a_quota_of_the_process_or_of_a_group_above_it_limits_its_cores(
         (tmp_path / path).write_text(text)
     assert host.cores(tmp_path) == (quota or len(os.sched_getaffinity(0)))
     assert host.throttled_periods(tmp_path) == ((10, 40) if quota else (0, 0))
+
+
+@ON_LINUX
+def test_the_threads_of_numpys_openblas_are_found():
+    pytest.importorskip("numpy")
+    assert 1 <= host.native_threads()["openblas"] <= os.cpu_count()

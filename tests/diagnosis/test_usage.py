@@ -48,7 +48,7 @@ def on_threads(*pools, groups=1, **scheduling):
 
 def test_an_idle_worker_has_its_share_of_the_cores_and_no_busy_time(monkeypatch):
     monkeypatch.setattr(host, "cores", lambda: 2.0)
-    Usage(metrics := Metrics()).measure()
+    Usage(metrics := Metrics()).measure(0.0)
     assert metrics.slots == {("event_loop", ""): 1, ("gil", ""): 1, ("cpu", ""): 0.5}
     assert metrics.busy == dict.fromkeys(metrics.slots, 0)
 

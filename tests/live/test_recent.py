@@ -29,6 +29,7 @@ SERVER = ServerRecord(
     requests_per_second=None,
     cpu_rate=None,
     loop_cpu_rate=None,
+    native_cpu_rate=0.0,
     throttled_share=0.0,
     lacks_nodelay=False,
     uses_gpu=False,

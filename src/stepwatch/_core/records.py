@@ -195,12 +195,14 @@ class ServerRecord:
     cores: float
     """What they may use together: their affinity, or their container's quota if that is less."""
     native_threads: Mapping[str, int]
-    """The threads that `torch` and `openmp` use for one call, where they are loaded."""
+    """The threads that `torch`, `openmp` and `openblas` use for one call, where they are loaded."""
     requests_per_second: float | None
     cpu_rate: float | None
     """The CPU seconds a second of all of its threads."""
     loop_cpu_rate: float | None
     """Those of its event loop alone, which include the server's work outside requests."""
+    native_cpu_rate: float
+    """An estimate of those of its native threads, such as torch's."""
     throttled_share: float
     """The share of the kernel's periods in which the quota ran out."""
     lacks_nodelay: bool

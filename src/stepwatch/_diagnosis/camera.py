@@ -11,13 +11,12 @@ from .._capture.request import Request
 from . import internals
 from .frames import Location, Locator
 from .internals import ANYIO_POOL, Stack, TaskReference, ThreadInfo
-from .jobs import Jobs
+from .jobs import JobHistory, Jobs
 from .kernel import Kernel
 from .loops import LoopMonitor, monitors
-from .owners import ThreadWork, work_of
+from .owners import ThreadWork, age_of, work_of
 from .resources import KnownResources
 from .snapshot import (
-    JobCode,
     LoopSnapshot,
     RequestSnapshot,
     SampleInterval,
@@ -75,7 +74,7 @@ class Camera:
         self._resources = KnownResources(self._locator)
         self._tasks = TaskReader(self._locator, self._resources)
         self._ids_within_reach: dict[int, frozenset[int]] = {}  # By a thread's native id.
-        self._job_code: dict[object, JobCode] = {}
+        self._history = JobHistory()
         self._looks_around = False
         self._count = 0
         self.restart()
@@ -99,11 +98,12 @@ class Camera:
         background = _MAX_OTHERS if self._looks_around else 0
         tasks = self._tasks.read(chosen.union(oldest), background, jobs.thread_of_future)
         jobs.add_anyio_jobs(infos, tasks)
+        infos = self._history.without_sizes_of_new_executors(infos, jobs)
         threads = self._read_threads(infos, loops, jobs, selection, tasks, interval.seconds)
-        if interval.gil_wait_seconds:
-            self._remember_job_code(tasks, threads)
 
         requests = _request_snapshots(chosen, jobs, tasks, threads)
+        if interval.gil_wait_seconds:
+            self._history.remember_code(requests.values(), threads)
         others = [task for task in tasks if chosen.isdisjoint(task.work.requests)]
         waits = [task.waiting for request in requests.values() for task in request.tasks]
         waits += [thread.waiting for thread in threads.values()]
@@ -124,7 +124,7 @@ class Camera:
             groups=groups,
             other_tasks=others,
             resources=self._resources.resources(),
-            job_code=self._job_code,
+            job_code=self._history.code,
             process_cpu_rate=self._kernel.process_cpu_rate,
             native_cpu_rate=self._kernel.native_cpu_rate,
         )
@@ -260,16 +260,6 @@ class Camera:
             location=location, pool=pool, pool_slots=slots, waiting=waiting, holds=holds
         )
 
-    def _remember_job_code(
-        self, tasks: list[TaskSnapshot], threads: dict[int, ThreadSnapshot]
-    ) -> None:
-        for task in tasks:
-            thread = threads.get(task.thread or 0)
-            if not (thread and thread.scheduling.state == "wants_gil" and thread.location.in_app):
-                continue
-            if thread.location.stack != task.location.stack:  # Or else the job has not begun.
-                self._job_code[task.await_site] = JobCode(thread.work.step, thread.location)
-
     def _with_references(
         self,
         threads: dict[int, ThreadSnapshot],
@@ -300,7 +290,7 @@ def _request_snapshots(
     working = {ident for ident, thread in threads.items() if thread.work.requests or thread.pool}
     return {
         request: RequestSnapshot(
-            age=max(request.pipeline.clock() - request.started_at, 0.0),
+            age=age_of(request),
             tasks=tasks_of[request],
             threads=list(working.intersection(jobs.threads_of.get(request, ()))),
             queued_in=jobs.queued_of.get(request, ()),

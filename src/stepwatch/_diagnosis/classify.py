@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from . import needs
 from .gil import MIN_MISSED_SECONDS
 from .holders import Producer, contention_shares, producers
-from .internals import ANYIO_POOL, ANYIO_THREAD_CALL, WAITS_FOR_TASKS, waits_for_anyio_thread
+from .internals import ANYIO_POOL, WAITS_FOR_TASKS, waits_for_anyio_thread
 from .libraries import OVERHEAD
 from .profile import Blame, Charge, Shares, Use, Uses, scaled
 from .snapshot import (
@@ -126,7 +126,7 @@ def _parts(snapshot: Snapshot, request: RequestSnapshot) -> Iterator[_Part]:
     for task in request.tasks:
         is_due = task.timer_overdue is not None and task.timer_overdue >= 0
         # While a pool's thread is still at the job, that thread outranks its task.
-        is_handed_over = task.thread is not None or ANYIO_THREAD_CALL in task.coroutines
+        is_handed_over = _is_at_a_thread_call(snapshot, task) and not request.queued_in
         if task.wait is not None and waits_for_anyio_thread(task.coroutines):
             yield _Part(_State.WAITING_FOR_THREAD, task.work, task, pool=ANYIO_POOL)
         elif task.wait is None or is_due or is_handed_over:
@@ -180,7 +180,9 @@ def _charge(
         uses = [(Use(kind, location=code.location), 1.0) for kind in ("cpu", "gil")]
         return Charge(code.step, seconds, with_collections(running, interval), uses=uses)
     own = code_on(task, "queue" if request.in_declared_wait else "awaiting")
-    if task.waiting.is_for_apps_future and not request.in_declared_wait:
+    if _is_at_a_thread_call(snapshot, task) and (holder := _gil_holder(snapshot, task)):
+        own = code_on(holder, "gil")  # The hop to the thread, and the one back, each need the GIL.
+    elif task.waiting.is_for_apps_future and not request.in_declared_wait:
         own = own._replace(location=own.location._replace(activity="future"))
     if_ready = [(own if b.cause == "awaiting" else b, s) for b, s in loops[task.loop].waiting]
     if state is _State.READY:
@@ -200,6 +202,22 @@ def _charge(
     )
 
 
+def _is_at_a_thread_call(snapshot: Snapshot, task: TaskSnapshot) -> bool:
+    """A bare `run_in_executor` has no coroutine, so it is known only by its earlier jobs."""
+    return task.awaits_a_job or task.thread is not None or task.await_site in snapshot.job_code
+
+
+def _gil_holder(snapshot: Snapshot, task: TaskSnapshot) -> ThreadSnapshot | None:
+    """Return the busiest thread of the app's that competes for the GIL, if that was held."""
+    rivals = (
+        thread
+        for ident, thread in snapshot.threads.items()
+        if ident != task.loop and thread.scheduling.state == "wants_gil" and thread.location.in_app
+    )
+    holder = max(rivals, key=lambda each: each.scheduling.cpu_rate, default=None)
+    return holder if snapshot.gil_was_held else None
+
+
 def _missed_job_code(snapshot: Snapshot, task: TaskSnapshot) -> JobCode | None:
     """Return the code that a task's job was running when the sampler woke, if that can be told.
 
@@ -208,11 +226,7 @@ def _missed_job_code(snapshot: Snapshot, task: TaskSnapshot) -> JobCode | None:
     """
     if snapshot.interval.gil_wait_seconds < MIN_MISSED_SECONDS:
         return None
-    if not snapshot.loops[task.loop].is_polling or any(
-        thread.scheduling.state == "wants_gil" and thread.location.in_app
-        for ident, thread in snapshot.threads.items()
-        if ident != task.loop
-    ):
+    if not snapshot.loops[task.loop].is_polling or _gil_holder(snapshot, task):
         return None
     return snapshot.job_code.get(task.await_site)
 

@@ -69,7 +69,7 @@ class Diagnoser:
 
     def _measure_usage(self) -> None:
         if self._pipeline in sampler.pipelines:
-            self._pipeline.guard(self._usage.measure)
+            self._pipeline.guard(self._usage.measure, sampler.native_cpu_rate)
 
     def request_started(self, request: Request) -> None:
         now, monitor = perf_counter(), monitors.get(get_ident())

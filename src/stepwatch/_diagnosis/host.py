@@ -4,12 +4,18 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-_OPENMP_LIBRARY = re.compile(r"/\S*/lib(?:gomp|iomp5|omp)[-.]\S*$", re.MULTILINE)
+_THREADED_LIBRARY = re.compile(r"/\S*/lib(?:(?:gomp|iomp5|omp)[-.]|\w*openblas)\S*$", re.MULTILINE)
+# The wheels of numpy and scipy each have a copy of OpenBLAS, and rename its functions.
+_THREAD_COUNTERS = {"omp_get_max_threads": "openmp"} | {
+    f"{prefix}openblas_get_num_threads{suffix}": "openblas"
+    for prefix in ("", "scipy_")
+    for suffix in ("", "64_")
+}
 
 
 def cores(root: Path = Path("/")) -> float:
@@ -58,12 +64,12 @@ def _words(path: Path) -> list[str]:
 
 
 def native_threads() -> dict[str, int]:
-    """Return how many threads torch and OpenMP use for one call, where they are loaded."""
+    """Return how many threads torch, OpenMP and OpenBLAS use for one call, if they are loaded."""
     counts = {}
     with suppress(AttributeError, KeyError):  # It is not imported, or not yet wholly.
         counts["torch"] = sys.modules["torch"].get_num_threads()
-    if runtimes := _openmp_runtimes(len(sys.modules)):
-        counts["openmp"] = max(each.omp_get_max_threads() for each in runtimes)
+    for name, count in _thread_counters(len(sys.modules)):
+        counts[name] = max(count(), counts.get(name, 0))
     return counts
 
 
@@ -74,12 +80,12 @@ def uses_gpu() -> bool:
 
 
 @lru_cache(maxsize=1)
-def _openmp_runtimes(imported_modules: int) -> list[ctypes.PyDLL]:
+def _thread_counters(imported_modules: int) -> list[tuple[str, Callable[[], int]]]:
     """The argument only makes the search run again after an import."""
-
-    def loaded() -> Iterator[ctypes.PyDLL]:
-        with suppress(OSError):
-            for path in set(_OPENMP_LIBRARY.findall(Path("/proc/self/maps").read_text())):
-                yield ctypes.PyDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
-
-    return list(loaded())
+    counters: list[tuple[str, Callable[[], int]]] = []
+    with suppress(OSError):
+        for path in set(_THREADED_LIBRARY.findall(Path("/proc/self/maps").read_text())):
+            library = ctypes.PyDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+            found = (each for each in _THREAD_COUNTERS if hasattr(library, each))
+            counters += [(_THREAD_COUNTERS[each], getattr(library, each)) for each in found]
+    return counters

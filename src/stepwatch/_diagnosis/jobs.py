@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import product
+from time import perf_counter
 
 from .._capture.request import Request
 from . import internals
 from .frames import Locator
 from .internals import ANYIO_POOL, ThreadInfo
-from .owners import work_of
-from .snapshot import Pool, TaskSnapshot, Work
+from .owners import age_of, work_of
+from .snapshot import JobCode, Pool, RequestSnapshot, TaskSnapshot, ThreadSnapshot, Work
 
 
 class Jobs:
@@ -62,3 +64,43 @@ class Jobs:
             if task.thread and info and info.pool == ANYIO_POOL and info.has_job:
                 # The thread knows of steps that started on it, which the task cannot see.
                 self.add(task.thread, self.work.get(task.thread, task.work), [task.work])
+
+
+class JobHistory:
+    """What earlier snapshots have shown of pools and their jobs.
+
+    Attributes:
+        code: As `Snapshot.job_code`.
+    """
+
+    def __init__(self) -> None:
+        self.code: dict[object, JobCode] = {}
+        self._first_seen_at: dict[int, float] = {}  # Of executors' threads, by native id.
+
+    def without_sizes_of_new_executors(
+        self, infos: dict[int, ThreadInfo], jobs: Jobs
+    ) -> dict[int, ThreadInfo]:
+        """An executor that is made for one request, as Django's are, limits no other request."""
+        seen_at = self._first_seen_at = {
+            info.native_id: self._first_seen_at.get(info.native_id) or perf_counter()
+            for info in infos.values()
+            if info.pool_slots
+        }
+        return infos | {
+            thread: info._replace(pool_slots=None)
+            for thread, work in jobs.work.items()
+            if work.requests and (info := infos.get(thread)) and info.pool_slots
+            if perf_counter() - seen_at[info.native_id] < age_of(work.requests[0])
+        }
+
+    def remember_code(
+        self, requests: Iterable[RequestSnapshot], threads: Mapping[int, ThreadSnapshot]
+    ) -> None:
+        """Call it for a snapshot before which another thread held the GIL."""
+        for request in requests:
+            for task, ident in product(request.tasks, request.threads):
+                location, state = threads[ident].location, threads[ident].scheduling.state
+                is_its_job = task.thread == ident or (task.awaits_a_job and not task.thread)
+                has_begun = location.in_app and location.stack != task.location.stack
+                if is_its_job and has_begun and state == "wants_gil" and threads[ident].pool:
+                    self.code[task.await_site] = JobCode(threads[ident].work.step, location)

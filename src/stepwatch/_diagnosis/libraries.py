@@ -88,6 +88,14 @@ HAND_OVERS = {
 }
 """Methods that wait until other code in this process has done something with their `self`."""
 
+THREAD_CALLS = {
+    ("asyncio", "to_thread"),
+    ("anyio", "AsyncIOBackend.run_sync_in_worker_thread"),
+    ("anyio", "run_sync_in_worker_thread"),
+    ("asgiref", "SyncToAsync.__call__"),
+}
+"""Coroutines that give a job to a thread, and await nothing but its result."""
+
 PLUMBING = {
     *("starlette", "fastapi", "litestar", "quart", "django", "asgiref", "anyio"),
     *("uvicorn", "hypercorn", "granian", "gunicorn", "uvicorn_worker", "h11", "h2", "uvloop"),

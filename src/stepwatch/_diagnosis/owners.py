@@ -33,6 +33,10 @@ def work_of(innermost: Innermost, locator: Locator) -> Work:
     return Work(step, _route_of(requests[0], locator), requests, depth, has_replied)
 
 
+def age_of(request: Request) -> float:
+    return max(request.pipeline.clock() - request.started_at, 0.0)
+
+
 def profile_of(request: Request) -> Profile:
     if request.profile is None:
         request.profile = Profile()

@@ -62,6 +62,7 @@ class Sampler:
         new_requests: Add one as a request starts. Call `wake` too, unless `is_awake`.
         interval: The mean seconds between two samples of one request.
         sampled_until: When the latest snapshot was taken, by `perf_counter`.
+        native_cpu_rate: That of the latest snapshot.
         after_replies: What requests have needed after their replies. The next record takes it.
     """
 
@@ -77,7 +78,7 @@ class Sampler:
         self.new_requests = 0
         self.is_awake = False
         self.interval = MIN_INTERVAL_SECONDS
-        self.sampled_until = 0.0
+        self.sampled_until = self.native_cpu_rate = 0.0
         self.after_replies: Profile | None = None
         self.loop_history = LoopHistory()
         self.stalls = StallTracker()
@@ -138,7 +139,7 @@ class Sampler:
         count_busy_slots(recorders, found, interval.seconds)
         for request, charge in charges.items():
             profile_of(request).charge(charge, interval.end)
-        self.sampled_until = interval.end
+        self.sampled_until, self.native_cpu_rate = interval.end, snapshot.native_cpu_rate
         for thread, hold in holds.items():
             self.loop_history.add(thread, interval, hold.waiting)
             _count_hold(recorders, hold, snapshot.threads[thread].work, interval.seconds)

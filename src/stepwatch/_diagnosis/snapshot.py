@@ -106,6 +106,7 @@ class TaskSnapshot(NamedTuple):
         wait: Equal in two snapshots if it is in the same wait. None if it is ready to run.
         awaits_tasks: It awaits another task, or `asyncio.gather`.
         timer_overdue: For a sleep, the seconds since it should have ended. Negative until then.
+        awaits_a_job: It is in one of the `THREAD_CALLS`.
         thread: The ident of the pool's thread that was given its job.
         anyio_slots: The size of the limiter of which it has a slot, to run a job on a thread.
         holds: As for a thread.
@@ -119,6 +120,7 @@ class TaskSnapshot(NamedTuple):
     wait: object = None
     awaits_tasks: bool = False
     timer_overdue: float | None = None
+    awaits_a_job: bool = False
     thread: int | None = None
     anyio_slots: int | None = None
     waiting: Waiting = Waiting()

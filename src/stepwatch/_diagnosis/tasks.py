@@ -10,6 +10,7 @@ from .._capture.request import Request
 from . import internals
 from .frames import Location, Locator
 from .internals import ANYIO_THREAD_CALL, WAITS_FOR_TASKS, Innermost, TaskReference, Wait
+from .libraries import THREAD_CALLS
 from .loops import monitors
 from .owners import work_of
 from .resources import KnownResources
@@ -36,6 +37,7 @@ class _KnownWait(NamedTuple):
     coroutines: tuple[str, ...]
     waiting: Waiting
     lacks_a_line: bool
+    awaits_a_job: bool
 
 
 class TaskReader:
@@ -131,7 +133,9 @@ class TaskReader:
         names = tuple(code.co_name for code, _ in wait.stack)
         location = self._locator.locate(wait.stack)
         lacks_a_line = not location.in_app and self._resources.may_acquire(wait.stack)
-        return _KnownWait(wait, location, names, waiting, lacks_a_line and bool(wait.future))
+        awaits_a_job = any(self._locator.function(c).key in THREAD_CALLS for c, _ in wait.stack)
+        lacks_a_line = lacks_a_line and bool(wait.future)
+        return _KnownWait(wait, location, names, waiting, lacks_a_line, awaits_a_job)
 
     def _adopted_waits(self, tasks: Mapping[TaskReference, Work]) -> dict[TaskReference, Waiting]:
         """Give the wait of a task with none of the app's code to the task that awaits it.
@@ -172,6 +176,7 @@ class TaskReader:
             wait=wait.future,
             awaits_tasks=wait.is_for_tasks,
             timer_overdue=None if due_at is None else loop.time - due_at,
+            awaits_a_job=known.awaits_a_job,
             thread=thread,
             anyio_slots=_anyio_slots(known, loop),
             waiting=waiting,

@@ -31,7 +31,7 @@ class Usage:
         self.latest: ServerRecord | None = None
         self._totals: tuple[float, ...] = ()
 
-    def measure(self) -> None:
+    def measure(self, native_cpu_rate: float) -> None:
         """The first call gives no rates yet, and they stay None until the next."""
         totals = perf_counter(), self.requests, time.process_time(), _loop_cpu_seconds()
         totals += host.throttled_periods()  # type: ignore[assignment]
@@ -51,6 +51,7 @@ class Usage:
                 requests_per_second=requests / seconds if seconds else None,
                 cpu_rate=cpu / seconds if seconds else None,
                 loop_cpu_rate=max(loop_cpu, 0.0) / seconds if seconds else None,
+                native_cpu_rate=native_cpu_rate,
                 throttled_share=throttled / periods if periods else 0.0,
                 lacks_nodelay=self.lacks_nodelay,
                 uses_gpu=host.uses_gpu(),

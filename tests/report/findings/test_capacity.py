@@ -179,13 +179,19 @@ def test_a_thread_that_only_lets_short_requests_past_is_offered_as_that(model):
             "do_less",
             "cores are full",
         ),
+        ({"cpu_rate": 1.9, "native_threads": {"openblas": 2}}, "fewer_threads", "2 native threads"),
+        (
+            {"cpu_rate": 1.9, "native_threads": {"openblas": 2}, "native_cpu_rate": 0.01},
+            "do_less",
+            "cores are full",
+        ),
         ({"cpu_rate": 1.9}, "do_less", "batch requests, or use a smaller or quantised model"),
     ],
 )
 def test_throttling_rivals_and_own_threads_are_told_apart(model, facts, action, words):
     causes = [cause("cpu_wait", 60, **FORWARD), cause("running", 20, **FORWARD)]
     rate = facts["cpu_rate"] / 0.02
-    facts |= {"requests_per_second": rate, "loop_cpu_rate": 0.01}
+    facts = {"requests_per_second": rate, "loop_cpu_rate": 0.01, "native_cpu_rate": 1.0} | facts
     first, *others = model(steady(causes, [need("cpu", 20)], rate, **facts))["fixes"]
     assert first["action"] == action
     assert words in first["sentence"]
@@ -224,6 +230,12 @@ def test_a_holder_that_cannot_be_seen_still_bounds_the_capacity_but_gives_no_gai
     assert found["capacity"]["limit"]["kind"] == "connection_pool"
     assert 66 * 0.9 < found["capacity"]["max_requests_per_second"] < 66 * 1.2
     assert fixes(found) == [("raise_limit", None)]
+
+
+def test_a_future_that_something_unseen_resolves_leaves_the_capacity_unknown(model):
+    in_a_process_pool = cause("awaiting", 130, activity="future", **FORWARD)
+    found = model(steady([in_a_process_pool], [need("event_loop", 2)], 60))
+    assert found["capacity"]["max_requests_per_second"] is None
 
 
 def test_a_slow_upstream_gets_no_fix_and_a_declared_queue_no_capacity(model):

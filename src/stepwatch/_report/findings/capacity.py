@@ -139,7 +139,7 @@ def _wait_shares(load: ServerLoad) -> tuple[dict[Resource, float], float]:
     for site, seconds in load.causes.by_site.items():
         if resource := waited_for(site, load):
             waits[resource] += seconds / total
-        elif site.cause in ("queue", *_POOLS_WAITED_FOR):
+        elif site.cause in ("queue", *_POOLS_WAITED_FOR) or site.activity == "future":
             unexplained += seconds / total
     return waits, unexplained
 

@@ -42,7 +42,7 @@ class NeedSite(NamedTuple):
 
 
 class ServerSetup(NamedTuple):
-    """How one replica is set up. `native_threads` is torch's count, or else OpenMP's."""
+    """How one replica is set up. `native_threads` is how many of those one call uses."""
 
     workers: int
     cores: float

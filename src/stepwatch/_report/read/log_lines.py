@@ -50,6 +50,7 @@ KSERVE_NO_ID = "N.A."  # What KServe logs for a request that came without an id.
 _MAX_STEPS = 1000  # In one line. Stepwatch itself lists at most 256 runs and 201 names.
 _MAX_CAUSES = _MAX_FRAMES = 200  # In one line, and in one stack.
 _MAX_WEIGHT = 1e9
+_MIN_NATIVE_CPU_RATE = 0.05
 _MAX_SLOTS = 4096  # Of a host's cores, and of its workers.
 _MAX_VALUES, _MAX_VALUE = 16, 2.0**64
 _MAX_TIME = 3e10  # In Unix time, about the year 2900.
@@ -242,9 +243,12 @@ def _add_needs(request: LoggedRequest, needs: list[dict[str, Any]], server: dict
         for each in needs
         if each["kind"] in KINDS
     ]
-    threads = server["native_threads"].get("torch") or server["native_threads"].get("openmp")
+    counts = server["native_threads"]
+    threads = counts.get("torch") or max(counts.values(), default=1)
+    if (_optional_number(server.get("native_cpu_rate")) or 0.0) < _MIN_NATIVE_CPU_RATE:
+        threads = 1  # An app that only imports such a library does not use its threads.
     flags = (server.get(key) is True for key in ("lacks_nodelay", "uses_gpu"))
-    request.setup = _setup(server.get("workers"), server["cores"], threads or 1, *flags)
+    request.setup = _setup(server.get("workers"), server["cores"], threads, *flags)
     measures = request.measures
     measures[NEEDS_BASIS] = measures[APP_SECONDS] * request.sample_weight
     if rate := _optional_number(server.get("requests_per_second"), _MAX_WEIGHT):

@@ -33,8 +33,8 @@ _PAUSED = (
     "the process was paused, as by SIGSTOP, a debugger or a frozen container. No code is to blame."
 )
 _DECLARE_THE_QUEUE = (
-    "That is a future, which other code of the app's resolves. If that is a batcher, declare the "
-    "wait with `enqueue()` and its work with `batch()`, to see what it does."
+    "That is a future, which code that is not sampled resolves, as in a process pool. If it is a "
+    "batcher, declare the wait with `enqueue()` and its work with `batch()`, to see what it does."
 )
 _NAGLE = (
     "Connections lack TCP_NODELAY, so clients can wait about 40 ms longer than these times show "

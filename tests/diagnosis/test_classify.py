@@ -100,6 +100,16 @@ def test_the_gil_is_shared_in_proportion_to_cpu_use_and_its_busiest_holder_is_na
     assert causes(taken) == {("running", "f"): 1}  # The GIL was free until the sampler took it.
 
 
+def test_a_loop_that_is_polling_is_not_named_as_the_gils_holder():
+    rivals = {
+        LOOP: thread("wants_gil", work=Work(), cpu_rate=0.5),
+        OTHER: thread("wants_gil", "hog", THEIRS, cpu_rate=0.25),
+    }
+    interval = SampleInterval(1.0, 0.01, 0.01, gil_wait_seconds=0.005)
+    taken = on_worker(thread("wants_gil", "f", cpu_rate=0.25), rivals, whole={"interval": interval})
+    assert causes(taken) == {("running", "f"): 0.25, ("gil", "hog"): 0.75}
+
+
 @pytest.mark.parametrize(("native_cpu_rate", "cause"), [(1.5, "cpu_wait"), (0, "blocked")])
 def test_a_thread_that_waits_for_torchs_threads_shares_their_fate(native_cpu_rate, cause):
     worker = thread("futex", "f", cpu_rate=0.1, core_wait_share=1.0)

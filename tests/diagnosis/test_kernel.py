@@ -1,7 +1,11 @@
 """What the kernel says, in the forms that Linux, gVisor, musl and control groups give it."""
 
+import _thread
 import os
 import struct
+import threading
+import time
+from queue import SimpleQueue
 
 import pytest
 from diagnosis.stage import ON_LINUX
@@ -9,7 +13,7 @@ from diagnosis.stage import ON_LINUX
 from stepwatch._diagnosis import host
 from stepwatch._diagnosis.arrival import idle_seconds
 from stepwatch._diagnosis.internals import interpreter_memory
-from stepwatch._diagnosis.kernel import state_in
+from stepwatch._diagnosis.kernel import Kernel, state_in
 
 GIL, STACK, TIMEOUT = interpreter_memory().start + 64, 0x7F0000001000, 0x7F0000002000
 
@@ -82,3 +86,33 @@ def test_a_quota_of_the_process_or_of_a_group_above_it_limits_its_cores(
 def test_the_threads_of_numpys_openblas_are_found():
     pytest.importorskip("numpy")
     assert 1 <= host.native_threads()["openblas"] <= os.cpu_count()
+
+
+@ON_LINUX
+@pytest.mark.realtime
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_python_thread_that_has_ended_is_not_taken_for_a_native_one(is_native):
+    def compute():
+        end = time.thread_time() + 0.2
+        while time.thread_time() < end:
+            pass
+        finished.put(None)
+
+    def serve():
+        while jobs.get():
+            compute()
+
+    jobs, finished = SimpleQueue(), SimpleQueue()
+    _thread.start_new_thread(serve, ())  # `threading` does not know of this one.
+    kernel = Kernel({})
+    for now in (1.0, 2.0):
+        if is_native:
+            jobs.put(True)
+        else:
+            (thread := threading.Thread(target=compute)).start()
+            thread.join()
+        finished.get(timeout=60)
+        kernel.read({}, (), 0.2)
+        kernel.find_native_threads(now)
+    jobs.put(False)
+    assert kernel.native_cpu_rate == pytest.approx(0.8 * is_native, abs=0.3)

@@ -115,6 +115,7 @@ class Camera:
             full = _full_resources([*tasks, *threads.values()], selection)
         self._resources.count_holders(full)
         self._looks_around = any(each.site or each.object_id for each in waits)
+        self._kernel.find_native_threads(interval.end)
 
         return Snapshot(
             interval,

@@ -13,6 +13,7 @@ from .libc import AVAILABLE, ProcFile, cpu_clock, libc
 from .snapshot import BUSY_CPU_RATE, KernelState, Scheduling
 
 _MEMORY_SECONDS = 0.1  # Rates are averaged over about this long.
+_SEARCH_EVERY_SECONDS = 1.0
 _FUTEX_CALLS = (b"202", b"98")  # The system call's number on x86-64 and on ARM64.
 
 
@@ -41,10 +42,11 @@ class _KernelThread:
         return self._proc_file("schedstat")
 
     def read_cpu(self, elapsed: float) -> None:
-        with suppress(OSError):
+        seconds = self._cpu_seconds
+        with suppress(OSError):  # It has ended.
             seconds = time.clock_gettime(cpu_clock(self._native_id))
-            self.cpu_rate = _smoothed(self.cpu_rate, seconds - self._cpu_seconds, elapsed)
-            self._has_run, self._cpu_seconds = seconds != self._cpu_seconds, seconds
+        self.cpu_rate = _smoothed(self.cpu_rate, seconds - self._cpu_seconds, elapsed)
+        self._has_run, self._cpu_seconds = seconds != self._cpu_seconds, seconds
 
     def state(self) -> KernelState:
         return state_in(self._system_call.words(), is_glibc=_is_glibc())
@@ -80,6 +82,8 @@ class Kernel:
         """Take a first reading, which gives no rates: it covers the threads' whole lives."""
         self.native_cpu_rate = 0.0
         self._threads: dict[int, _KernelThread] = {}  # By native id: idents are reused at once.
+        self._native_threads: dict[int, _KernelThread] = {}
+        self._next_search_at = 0.0
         self._process_seconds = time.process_time()
         self.process_cpu_rate = 0.0
         self.read(native_ids, (), float("inf"))
@@ -104,8 +108,9 @@ class Kernel:
             self.process_cpu_rate, seconds - self._process_seconds, elapsed
         )
         self._process_seconds = seconds
-        python_rate = sum(thread.cpu_rate for thread in self._threads.values())
-        self.native_cpu_rate = max(self.process_cpu_rate - python_rate, 0.0)
+        for thread in self._native_threads.values():
+            thread.read_cpu(elapsed)
+        self.native_cpu_rate = sum(each.cpu_rate for each in self._native_threads.values())
 
         threads = {
             ident: self._threads[native_id]
@@ -119,6 +124,22 @@ class Kernel:
             libc().usleep(30)
             states |= {i: threads[i].state() for i in states if states[i] == "runnable"}
         return unknown | {ident: threads[ident].scheduling(states[ident]) for ident in threads}
+
+    def find_native_threads(self, now: float) -> None:
+        """Look for new ones, if some CPU time is no known thread's. This releases the GIL.
+
+        That time alone would not do, since it includes Python's threads that have just ended.
+        """
+        known_rate = self.native_cpu_rate + sum(each.cpu_rate for each in self._threads.values())
+        if now < self._next_search_at or self.process_cpu_rate < known_rate + BUSY_CPU_RATE:
+            return
+        self._next_search_at, known = now + _SEARCH_EVERY_SECONDS, self._native_threads
+        with suppress(OSError):
+            ids = set(map(int, os.listdir("/proc/self/task")))
+            ids -= {os.getpid(), *(each.native_id for each in threading.enumerate())}
+            self._native_threads = {i: known.get(i) or _KernelThread(i, False) for i in ids}
+            for each in ids - known.keys():
+                self._native_threads[each].read_cpu(float("inf"))
 
     def is_in_futex(self, native_id: int) -> bool:
         """Ask again about a thread that the latest `read` described."""

@@ -81,7 +81,8 @@ def _gil_shares(snapshot: Snapshot, ident: int) -> Shares:
         return _runnable_shares(thread, 1.0)
     own_rate = thread.scheduling.cpu_rate
     own_share = own_rate / (own_rate + sum(each.scheduling.cpu_rate for each in rivals))
-    holder = max(rivals, key=lambda each: each.scheduling.cpu_rate)
+    # A loop that is polling has no code to name.
+    holder = max(rivals, key=lambda each: (bool(each.location.frame), each.scheduling.cpu_rate))
     return [*_runnable_shares(thread, own_share), (code_on(holder, "gil"), 1 - own_share)]
 
 

@@ -216,6 +216,13 @@ def test_fewer_chunks_are_advised_only_if_the_cpu_clock_agrees(model, cpu_ms, ra
     assert any("larger chunks" in each["sentence"] for each in found["fixes"]) is is_advised
 
 
+def test_a_wait_for_the_gil_on_full_cores_gets_the_fixes_for_the_cores(model):
+    causes = [cause("gil", 60, **FORWARD), cause("running", 20, **FORWARD)]
+    facts = {"native_threads": {"openmp": 2}, "native_cpu_rate": 0.6}
+    found = model(steady(causes, [need("cpu", 20), need("gil", 3)], 98, **facts))
+    assert found["fixes"][0]["action"] == "fewer_threads"
+
+
 def test_threads_that_fight_over_the_gil_get_workers_while_a_core_is_free(model):
     causes = [cause("gil", 200, **FORWARD), cause("running", 120, **FORWARD)]
     rates = {"requests_per_second": 25, "cpu_rate": 1.08, "loop_cpu_rate": 0.1}

@@ -25,6 +25,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from stepwatch import batch, configure, enqueue, get_recorder, queued, request, step, timed_step
+from stepwatch._diagnosis.sampler import sampler
 from stepwatch.exporters import JsonLogExporter, PrometheusExporter
 from support import Scrape, call
 
@@ -278,18 +279,21 @@ async def test_a_declared_wait_is_a_queue(diagnosed, seen):
     assert main_cause(seen.requests[0]) == ("queue", None, "/wait_for_the_gpu", "wait_for_the_gpu")
 
 
-async def test_a_collection_is_not_the_codes_fault(diagnosed, seen):
+async def finalize():
+    """Run a collection that takes long."""
+
     class SlowToFinalize:
         def __del__(self):
             compute()
 
-    async def collect():
-        cycle = SlowToFinalize()
-        cycle.itself = cycle
-        del cycle
-        gc.collect()
+    cycle = SlowToFinalize()
+    cycle.itself = cycle
+    del cycle
+    gc.collect()
 
-    await call(diagnosed(app_of(collect)), "GET", "/collect")
+
+async def test_a_collection_is_not_the_codes_fault(diagnosed, seen):
+    await call(diagnosed(app_of(finalize)), "GET", "/finalize")
     largest = seen.requests[0].causes[0]
     assert (largest.cause, largest.generation, largest.function) == ("gc", 2, None)
 
@@ -303,6 +307,21 @@ async def test_requests_that_end_right_after_a_collection_know_of_it(diagnosed, 
         await call(app, "GET", "/collect")
     heap.clear()
     assert [main_cause(record)[0] for record in seen.requests] == ["gc"] * 4
+
+
+async def test_a_collection_that_no_snapshot_saw_does_not_count_as_running_too(
+    diagnosed, seen, monkeypatch
+):
+    app = diagnosed(app_of(finalize))
+    await call(app, "GET", "/missing")
+    monkeypatch.setattr(sampler, "pipelines", weakref.WeakSet())  # The sampler goes to sleep.
+    while sampler.is_awake:
+        await asyncio.sleep(0.01)
+    monkeypatch.setattr(sampler, "wake", lambda: None)
+    await call(app, "GET", "/finalize")
+    record = seen.requests[-1]
+    assert (record.causes[0].cause, record.causes[0].generation) == ("gc", 2)
+    assert record.causes[0].seconds == pytest.approx(record.duration, rel=0.1)
 
 
 async def test_many_threads_cost_the_app_few_descriptors(diagnosed, seen):

@@ -13,7 +13,7 @@ from .._core.pipeline import Pipeline
 from .._core.records import CauseRecord
 from .._runtime import every_second
 from . import arrival
-from .garbage import collections
+from .garbage import LONG_PAUSE_SECONDS, collections
 from .internals import can_read_frames, socket_descriptor
 from .loops import LoopMonitor, monitors
 from .owners import profile_of, runs_async_code
@@ -127,19 +127,22 @@ class Diagnoser:
         if not self.sampling:
             return
         self._usage.requests += 1
-        duration, paused, now = record.duration, 0.0, perf_counter()
+        duration, now = record.duration, perf_counter()
+        measured: list[CauseRecord] = []  # What stopped the sampler too, so that it has no samples.
         if now > pauses.check_after or pauses.last_ended_at > now - duration:
             pauses.check(now)
-            paused = min(pauses.seconds_since(now - duration), duration)
-        if collections.last_long_pause[1] > sampler.sampled_until:
-            profile = _with_unsampled_collection(profile, duration)
-        if profile is None and duration < 3 * sampler.interval and not paused:
+            if paused := min(pauses.seconds_since(now - duration), duration):
+                measured = [CauseRecord(cause="cpu_wait", seconds=paused, activity="paused")]
+        if collections.last_long_pause[1] > sampler.sampled_until and not measured:
+            measured = _unsampled_collection(profile, now - duration)
+        if profile is None and duration < 3 * sampler.interval and not measured:
             record.causes = ()
             return
         profile = profile or Profile()
-        causes = self._estimate(profile, record, duration - paused, is_exceptional=paused > 0)
-        if paused:
-            causes += [CauseRecord(cause="cpu_wait", seconds=paused, activity="paused")]
+        rest = duration - sum(each.seconds for each in measured)
+        causes = self._estimate(profile, record, rest, is_exceptional=bool(measured))
+        if measured:
+            causes = sorted([*measured, *causes], key=lambda each: -each.seconds)
         record.causes = (*profile.waits, *causes)
 
     def _estimate(
@@ -185,13 +188,13 @@ class Diagnoser:
         return profile
 
 
-def _with_unsampled_collection(profile: Profile | None, duration: float) -> Profile | None:
-    """Add a long collection that has just ended. Its victims finish before the sampler can run."""
+def _unsampled_collection(profile: Profile | None, since: float) -> list[CauseRecord]:
+    """Describe a long collection that just ended. Its victims finish before the sampler runs."""
     started_at, ended_at, generation = collections.last_long_pause
-    seconds = ended_at - max(started_at, sampler.sampled_until, perf_counter() - duration)
-    if seconds > 0 and (profile := profile or Profile()).can_be_sampled:
-        profile.add(None, [(Blame("gc", generation=generation), 1.0)], seconds)
-    return profile
+    seconds = ended_at - max(started_at, sampler.sampled_until, since)
+    if seconds < LONG_PAUSE_SECONDS / 2 or (profile and not profile.can_be_sampled):
+        return []
+    return [CauseRecord(cause="gc", seconds=seconds, generation=generation)]
 
 
 def _server_queue_causes(now: float, seconds: float, held: float) -> list[CauseRecord]:

@@ -4,6 +4,7 @@ import asyncio
 import queue
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from time import monotonic
 
 import anyio
@@ -11,6 +12,7 @@ import httpx
 import pytest
 from asgiref.sync import sync_to_async
 from diagnosis.stage import ON_LINUX, hold
+from fastapi.concurrency import contextmanager_in_threadpool
 from fastapi.responses import StreamingResponse
 
 pytestmark = [pytest.mark.anyio, ON_LINUX]
@@ -81,6 +83,33 @@ async def test_an_executor_that_is_made_for_one_request_is_no_limit(stage, is_sh
     await stage.shows({("blocked", "endpoint"): 1})
     [request] = stage.snapshot.requests.values()
     assert [stage.snapshot.threads[each].pool_slots for each in request.threads] == [slots]
+
+
+async def test_a_new_executor_is_a_limit_once_another_request_waits_for_it(stage):
+    async def endpoint():
+        await asyncio.get_running_loop().run_in_executor(executor, stage.block)
+
+    executor = stage.cleanup.enter_context(ThreadPoolExecutor(2))
+    stage.request(endpoint, times=3)
+    await stage.shows({("blocked", "endpoint"): 2, ("thread_pool", "endpoint"): 1})
+    threads = [each for request in stage.snapshot.requests.values() for each in request.threads]
+    assert [stage.snapshot.threads[each].pool_slots for each in threads] == [2, 2]
+
+
+async def test_the_limiter_that_fastapi_makes_for_each_dependencys_exit_is_no_limit(stage):
+    @contextmanager
+    def session():
+        yield
+        stage.block()
+
+    async def endpoint():
+        async with contextmanager_in_threadpool(session()):
+            pass
+
+    stage.request(endpoint)
+    await stage.shows({("blocked", "session"): 1})
+    [request] = stage.snapshot.requests.values()
+    assert [stage.snapshot.threads[each].pool_slots for each in request.threads] == [None]
 
 
 async def test_generated_code_is_not_the_apps_own(stage):

@@ -91,7 +91,7 @@ def test_the_threads_of_numpys_openblas_are_found():
 @ON_LINUX
 @pytest.mark.realtime
 @pytest.mark.parametrize("is_native", [True, False])
-def test_a_python_thread_that_has_ended_is_not_taken_for_a_native_one(is_native):
+def test_a_native_thread_is_told_from_a_python_thread_that_has_ended(is_native):
     def compute():
         end = time.thread_time() + 0.2
         while time.thread_time() < end:

@@ -209,13 +209,14 @@ def _is_at_a_thread_call(snapshot: Snapshot, task: TaskSnapshot) -> bool:
 
 def _gil_holder(snapshot: Snapshot, task: TaskSnapshot) -> ThreadSnapshot | None:
     """Return the busiest thread of the app's that competes for the GIL, if that was held."""
+    if not snapshot.gil_was_held:
+        return None
     rivals = (
         thread
         for ident, thread in snapshot.threads.items()
         if ident != task.loop and thread.scheduling.state == "wants_gil" and thread.location.in_app
     )
-    holder = max(rivals, key=lambda each: each.scheduling.cpu_rate, default=None)
-    return holder if snapshot.gil_was_held else None
+    return max(rivals, key=lambda each: each.scheduling.cpu_rate, default=None)
 
 
 def _missed_job_code(snapshot: Snapshot, task: TaskSnapshot) -> JobCode | None:

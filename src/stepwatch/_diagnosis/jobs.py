@@ -80,17 +80,25 @@ class JobHistory:
     def without_sizes_of_new_executors(
         self, infos: dict[int, ThreadInfo], jobs: Jobs
     ) -> dict[int, ThreadInfo]:
-        """An executor that is made for one request, as Django's are, limits no other request."""
+        """An executor that is made for one request, as Django's are, limits no other request.
+
+        It is taken for one if its thread is newer than the request, and no other request waits.
+        """
         seen_at = self._first_seen_at = {
             info.native_id: self._first_seen_at.get(info.native_id) or perf_counter()
             for info in infos.values()
             if info.pool_slots
         }
+        waiting: defaultdict[Pool | None, set[Request]] = defaultdict(set)
+        for request, queued in jobs.queued_of.items():
+            for pool, _ in queued:
+                waiting[pool].add(request)
         return infos | {
             thread: info._replace(pool_slots=None)
             for thread, work in jobs.work.items()
             if work.requests and (info := infos.get(thread)) and info.pool_slots
             if perf_counter() - seen_at[info.native_id] < age_of(work.requests[0])
+            if waiting[info.pool].issubset(work.requests)
         }
 
     def remember_code(

@@ -108,6 +108,8 @@ class Kernel:
             self.process_cpu_rate, seconds - self._process_seconds, elapsed
         )
         self._process_seconds = seconds
+        for native_id in self._threads.keys() & self._native_threads.keys():
+            del self._native_threads[native_id]  # It was found before Python had listed it.
         for thread in self._native_threads.values():
             thread.read_cpu(elapsed)
         self.native_cpu_rate = sum(each.cpu_rate for each in self._native_threads.values())
@@ -128,15 +130,14 @@ class Kernel:
     def find_native_threads(self, now: float) -> None:
         """Look for new ones, if some CPU time is no known thread's. This releases the GIL.
 
-        That time alone would not do, since it includes Python's threads that have just ended.
+        Such time may also be that of Python threads that have ended, so it is only a hint.
         """
         known_rate = self.native_cpu_rate + sum(each.cpu_rate for each in self._threads.values())
         if now < self._next_search_at or self.process_cpu_rate < known_rate + BUSY_CPU_RATE:
             return
         self._next_search_at, known = now + _SEARCH_EVERY_SECONDS, self._native_threads
         with suppress(OSError):
-            ids = set(map(int, os.listdir("/proc/self/task")))
-            ids -= {os.getpid(), *(each.native_id for each in threading.enumerate())}
+            ids = set(map(int, os.listdir("/proc/self/task"))) - {os.getpid(), *self._threads}
             self._native_threads = {i: known.get(i) or _KernelThread(i, False) for i in ids}
             for each in ids - known.keys():
                 self._native_threads[each].read_cpu(float("inf"))

@@ -96,6 +96,9 @@ THREAD_CALLS = {
 }
 """Coroutines that give a job to a thread, and await nothing but its result."""
 
+DEPENDENCY_IN_THREAD = "contextmanager_in_threadpool"
+"""FastAPI's coroutine. It ends each dependency under a new limiter of one, which limits nothing."""
+
 PLUMBING = {
     *("starlette", "fastapi", "litestar", "quart", "django", "asgiref", "anyio"),
     *("uvicorn", "hypercorn", "granian", "gunicorn", "uvicorn_worker", "h11", "h2", "uvloop"),

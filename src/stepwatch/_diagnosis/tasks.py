@@ -10,7 +10,7 @@ from .._capture.request import Request
 from . import internals
 from .frames import Location, Locator
 from .internals import ANYIO_THREAD_CALL, WAITS_FOR_TASKS, Innermost, TaskReference, Wait
-from .libraries import THREAD_CALLS
+from .libraries import DEPENDENCY_IN_THREAD, THREAD_CALLS
 from .loops import monitors
 from .owners import work_of
 from .resources import KnownResources
@@ -188,6 +188,8 @@ def _anyio_slots(known: _KnownWait, loop: RunningLoop) -> int | None:
     if ANYIO_THREAD_CALL not in known.coroutines or internals.waits_for_anyio_thread(
         known.coroutines
     ):
+        return None
+    if known.wait.anyio_slots == 1 and DEPENDENCY_IN_THREAD in known.coroutines:
         return None
     limiter = getattr(monitors.get(loop.thread), "thread_limiter", None)
     default = limiter.total_tokens if limiter and type(limiter.total_tokens) is int else None

@@ -219,8 +219,26 @@ def test_fewer_chunks_are_advised_only_if_the_cpu_clock_agrees(model, cpu_ms, ra
 def test_a_wait_for_the_gil_on_full_cores_gets_the_fixes_for_the_cores(model):
     causes = [cause("gil", 60, **FORWARD), cause("running", 20, **FORWARD)]
     facts = {"native_threads": {"openmp": 2}, "native_cpu_rate": 0.6}
+    facts |= {"requests_per_second": 98, "cpu_rate": 1.96, "loop_cpu_rate": 0.01}
     found = model(steady(causes, [need("cpu", 20), need("gil", 3)], 98, **facts))
     assert found["fixes"][0]["action"] == "fewer_threads"
+
+
+def test_a_wait_for_the_gil_on_one_idle_core_is_not_blamed_on_other_processes(model):
+    causes = [cause("gil", 18, **FORWARD), cause("running", 20, **FORWARD)]
+    rates = {"requests_per_second": 20, "cpu_rate": 0.43, "loop_cpu_rate": 0.01}
+    found = model(steady(causes, [need("cpu", 20), need("gil", 20)], 20, cores=1, **rates))
+    assert found["fixes"][0]["action"] == "do_less"
+    assert not any("Other processes" in each["sentence"] for each in found["fixes"])
+
+
+def test_native_threads_count_although_they_are_idle_in_most_seconds(model):
+    def lines(count, native_cpu_rate):
+        facts = {"native_threads": {"torch": 16}, "native_cpu_rate": native_cpu_rate}
+        return steady(causes, [need("cpu", 20)], 20, count, throttled_share=0.6, **facts)
+
+    causes = [cause("cpu_wait", 60, **FORWARD), cause("running", 20, **FORWARD)]
+    assert model(lines(150, 0.0) + lines(50, 1.5))["fixes"][0]["action"] == "fewer_threads"
 
 
 def test_threads_that_fight_over_the_gil_get_workers_while_a_core_is_free(model):

@@ -90,7 +90,8 @@ def find_fixes(
             return less_overhead
     load = capacity.load
     resource = waited_for(problem.site, load) if problem else _limit_worth_raising(capacity)
-    if resource == GIL and capacity.bound and capacity.bound.resource == CPU:
+    are_cores_full = (load.cores_used or 0.0) >= _FULL_CORES * load.demand.setup.cores
+    if resource == GIL and are_cores_full and capacity.bound and capacity.bound.resource == CPU:
         resource = CPU  # A holder of the GIL that has no core keeps the others waiting.
     if resource is None or overhead == "setup":
         return less_overhead

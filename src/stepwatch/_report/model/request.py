@@ -45,7 +45,7 @@ SAMPLES = "samples"  # About how many samples diagnosis took of a request that i
 NEEDS_BASIS = "needs basis"  # The time in the app that its needs stand for.
 # These describe its worker in the second before it.
 WORKER_RATE, CPU_RATE, LOOP_CPU_RATE = "worker's rate", "CPU rate", "loop's CPU rate"
-THROTTLED_SHARE = "throttled share"
+NATIVE_CPU_RATE, THROTTLED_SHARE = "native threads' CPU rate", "throttled share"
 FIRST_CHUNK, FIRST_TOKEN, PER_TOKEN = OUTPUT_TIMES = "first chunk", "first token", "time per token"
 TOKENS = "tokens"
 BATCH_FRACTION = "batch fraction"  # One over the size of its last batch, so the sum counts batches.

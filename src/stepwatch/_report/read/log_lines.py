@@ -32,6 +32,7 @@ from ..model.request import (
     LOOP_LAG,
     MAX_NAME_LENGTH,
     MAX_SECONDS,
+    NATIVE_CPU_RATE,
     NEEDS_BASIS,
     PER_TOKEN,
     PROXY_WAIT,
@@ -50,7 +51,6 @@ KSERVE_NO_ID = "N.A."  # What KServe logs for a request that came without an id.
 _MAX_STEPS = 1000  # In one line. Stepwatch itself lists at most 256 runs and 201 names.
 _MAX_CAUSES = _MAX_FRAMES = 200  # In one line, and in one stack.
 _MAX_WEIGHT = 1e9
-_MIN_NATIVE_CPU_RATE = 0.05
 _MAX_SLOTS = 4096  # Of a host's cores, and of its workers.
 _MAX_VALUES, _MAX_VALUE = 16, 2.0**64
 _MAX_TIME = 3e10  # In Unix time, about the year 2900.
@@ -245,8 +245,6 @@ def _add_needs(request: LoggedRequest, needs: list[dict[str, Any]], server: dict
     ]
     counts = server["native_threads"]
     threads = counts.get("torch") or max(counts.values(), default=1)
-    if (_optional_number(server.get("native_cpu_rate")) or 0.0) < _MIN_NATIVE_CPU_RATE:
-        threads = 1  # An app that only imports such a library does not use its threads.
     flags = (server.get(key) is True for key in ("lacks_nodelay", "uses_gpu"))
     request.setup = _setup(server.get("workers"), server["cores"], threads, *flags)
     measures = request.measures
@@ -255,6 +253,8 @@ def _add_needs(request: LoggedRequest, needs: list[dict[str, Any]], server: dict
         measures[WORKER_RATE] = rate
         measures[CPU_RATE] = _optional_number(server["cpu_rate"]) or 0.0
         measures[LOOP_CPU_RATE] = _optional_number(server["loop_cpu_rate"]) or 0.0
+    if native := _optional_number(server.get("native_cpu_rate")):
+        measures[NATIVE_CPU_RATE] = native
     if throttled := _optional_number(server["throttled_share"]):
         measures[THROTTLED_SHARE] = throttled
 

@@ -14,6 +14,7 @@ from ..model.request import (
     APP_SECONDS,
     CPU_RATE,
     LOOP_CPU_RATE,
+    NATIVE_CPU_RATE,
     NEEDS_BASIS,
     THROTTLED_SHARE,
     WORKER_RATE,
@@ -28,6 +29,7 @@ _MIN_OVERLOAD_SECONDS = 2.0  # Latency also rises through a burst of requests th
 _MIN_BACKLOG_GROWTH = 0.03  # Latency rises by this much a second if arrivals exceed ends by 3%.
 _MAX_WAIT_SHARE_IN_OWN_TIMES = 0.3
 _OWN_TIMES = 2000
+_MIN_NATIVE_CPU_RATE = 0.05
 # An idle worker's timers and its sampler take about this much of a core. A CPU clock is used only
 # where the resource is five times as busy, and the samples elsewhere.
 _IDLE_LOOP_RATE, _IDLE_CPU_RATE = 0.01, 0.03
@@ -137,7 +139,7 @@ def _load(table: RequestTable, causes: CauseBreakdown, hosts: Mapping[int, str])
         is_backlog_growing=_is_backlog_growing(arrivals, totals),
         own_times=_own_times(table, causes),
         cores_used=(used := _median(table.column(_MEASURE, CPU_RATE))) and used * setup.workers,
-        throttled_share=table.sum(_MEASURE, THROTTLED_SHARE) / table.count(_MEASURE, NEEDS_BASIS),
+        throttled_share=_mean_with_needs(table, THROTTLED_SHARE),
     )
 
 
@@ -190,6 +192,8 @@ def _setup(table: RequestTable, workers_seen: int) -> ServerSetup:
     """Return the set-up that most lines give. A worker that had no request is in no line."""
     setups = table.names(Quantity.SETUP)
     setup: ServerSetup = max(setups, key=lambda each: table.count(Quantity.SETUP, each))
+    if _mean_with_needs(table, NATIVE_CPU_RATE) < _MIN_NATIVE_CPU_RATE:
+        setup = setup._replace(native_threads=1)  # Many apps load OpenBLAS and never call it.
     lacks_nodelay = any(each.lacks_nodelay for each in setups)
     return setup._replace(workers=setup.workers or workers_seen, lacks_nodelay=lacks_nodelay)
 
@@ -217,6 +221,11 @@ def _clock_seconds(table: RequestTable, clock: str, idle: float, sampled: float)
     if sampled and busy_share <= 5 * idle:
         return None
     return _median(np.maximum(cpu_rates - idle, idle / 10) / rates)
+
+
+def _mean_with_needs(table: RequestTable, measure: str) -> float:
+    """Return a measure's mean over the requests that have needs. One that lacks it counts as 0."""
+    return table.sum(_MEASURE, measure) / table.count(_MEASURE, NEEDS_BASIS)
 
 
 def _median(values: Floats) -> float | None:

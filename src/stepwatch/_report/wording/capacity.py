@@ -152,7 +152,8 @@ def _change(found: Fix, capacity: Capacity | None) -> str:
         case FixKind.FEWER_THREADS:
             return (
                 f"Each call uses {found.count} native threads, and several run at once. Use one, "
-                "with `torch.set_num_threads(1)` or OMP_NUM_THREADS=1."
+                "with OMP_NUM_THREADS=1, `torch.set_num_threads(1)` or ONNX Runtime's "
+                "`intra_op_num_threads`."
             )
         case FixKind.MORE_CORES if capacity:
             replicas = 2 * capacity.load.replicas

@@ -33,7 +33,7 @@ _PAUSED = (
     "the process was paused, as by SIGSTOP, a debugger or a frozen container. No code is to blame."
 )
 _DECLARE_THE_QUEUE = (
-    "That is a future, which code that is not sampled resolves, as in a process pool. If it is a "
+    "That is a future. The code that resolves it is not sampled, as in a process pool. If it is a "
     "batcher, declare the wait with `enqueue()` and its work with `batch()`, to see what it does."
 )
 _NAGLE = (

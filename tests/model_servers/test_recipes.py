@@ -153,7 +153,8 @@ def test_bentomls_workers_add_up(bento, logged):
         for scrape in scrapes(server, 30, "/stepwatch/metrics"):
             assert scrape.total(REQUESTS, route="/predict", model_name="doubler") == 30
             assert scrape.by(STEPS, "step") == {"predict": 30}
-        assert scrape.total("bentoml_service_request_total", endpoint="/predict") == 30
+        assert "bentoml_" not in scrape.text
+        assert server.scrape().total("bentoml_service_request_total", endpoint="/predict") == 30
         assert "stepwatch_" not in server.scrape().text
         assert_logged_as_seen(logged(30), replies, workers=2)
     assert replies[0].headers["x-bentoml-request-id"] != replies[0].headers["x-request-id"]

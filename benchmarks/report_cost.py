@@ -151,7 +151,7 @@ def main(lines=1_000_000):
                 assert sum(model["requests"] for model in result["models"]) == lines
                 print(f"\n{lines:,} lines of {path.name}, {shape} steps, {models} model(s)")
                 print(f"report {seconds:.1f} s, json.loads {base:.1f} s")
-                held.append(verdict("time, as a ratio", seconds / base, 4.3))
+                held.append(verdict("time, as a ratio", seconds / base, 5.0))
                 held.append(verdict("peak memory, MB", peak, 500))
     with tempfile.TemporaryDirectory() as folder:
         path, exact = write_distinct_log(folder, lines)

@@ -10,6 +10,7 @@ The workers inherit the environment, so STEPWATCH_DIAGNOSE=1 turns diagnosis on.
 import http.server
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -83,9 +84,13 @@ class Collector(http.server.BaseHTTPRequestHandler):
 
 
 def scrape(url):
+    """Return our samples, without the gauges, which may fall."""
     lines = httpx.get(f"{url}/metrics", timeout=30, trust_env=False).raise_for_status().text
+    gauges = set(re.findall(r"^# TYPE (\w+) gauge$", lines, re.MULTILINE))
     pairs = (line.rsplit(" ", 1) for line in lines.split("\n") if line.startswith(OURS))
-    return {series: float(value) for series, value in pairs if "stepwatch_requests_" not in series}
+    return {
+        series: float(value) for series, value in pairs if series.partition("{")[0] not in gauges
+    }
 
 
 def totals(samples):

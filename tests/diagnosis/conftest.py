@@ -1,10 +1,7 @@
-import time
-
 import pytest
 from diagnosis.stage import Stage
 
 from stepwatch import get_recorder, instrument
-from stepwatch._diagnosis.sampler import sampler
 
 
 @pytest.fixture
@@ -24,8 +21,6 @@ def diagnosed(seen):
     yield make
     for app in apps:
         get_recorder(app).close()
-    while sampler.is_awake and not sampler.pipelines:  # Or the next test would inherit its pace.
-        time.sleep(0.005)
 
 
 @pytest.fixture

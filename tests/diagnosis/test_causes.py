@@ -27,7 +27,7 @@ from starlette.routing import Route
 from stepwatch import batch, configure, enqueue, get_recorder, queued, request, step, timed_step
 from stepwatch._diagnosis.sampler import sampler
 from stepwatch.exporters import JsonLogExporter, PrometheusExporter
-from support import Scrape, call
+from support import Scrape, call, eventually
 
 pytestmark = [
     pytest.mark.anyio,
@@ -315,8 +315,7 @@ async def test_a_collection_that_no_snapshot_saw_does_not_count_as_running_too(
     app = diagnosed(app_of(finalize))
     await call(app, "GET", "/missing")
     monkeypatch.setattr(sampler, "pipelines", weakref.WeakSet())  # The sampler goes to sleep.
-    while sampler.is_awake:
-        await asyncio.sleep(0.01)
+    eventually(lambda: not sampler.is_awake)
     monkeypatch.setattr(sampler, "wake", lambda: None)
     await call(app, "GET", "/finalize")
     record = seen.requests[-1]

@@ -192,6 +192,7 @@ def _unsampled_collection(profile: Profile | None, since: float) -> list[CauseRe
     """Describe a long collection that just ended. Its victims finish before the sampler runs."""
     started_at, ended_at, generation = collections.last_long_pause
     seconds = ended_at - max(started_at, sampler.sampled_until, since)
+    # Only a moment is left if a snapshot was taken as the collection ended, and has counted it.
     if seconds < LONG_PAUSE_SECONDS / 2 or (profile and not profile.can_be_sampled):
         return []
     return [CauseRecord(cause="gc", seconds=seconds, generation=generation)]
